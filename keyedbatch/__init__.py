@@ -1,0 +1,12 @@
+"""A real dict of nested PyTorch tensors that share a batch size."""
+
+from keyedbatch._batched_dict import BatchedDict
+from keyedbatch._data.collate import collate
+from keyedbatch._ops.combine import cat, stack
+from keyedbatch._ops.maths import assert_close
+from keyedbatch._ragged.pad import pad
+from keyedbatch._ragged.ragged import Ragged
+
+__version__ = "0.1.0"
+
+__all__ = ["BatchedDict", "Ragged", "assert_close", "cat", "collate", "pad", "stack"]

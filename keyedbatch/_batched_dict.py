@@ -1,0 +1,125 @@
+"""`BatchedDict`: the mixins put together, and what happens when it is subclassed."""
+
+from typing import Any
+
+import torch
+from typing_extensions import Format, Self, get_annotations
+
+from keyedbatch._core.node import Node
+from keyedbatch._data.rows import Batches
+from keyedbatch._interop import pytrees
+from keyedbatch._ops.cast import Cast
+from keyedbatch._ops.combine import Combine
+from keyedbatch._ops.dispatch import dispatch
+from keyedbatch._ops.display import Display
+from keyedbatch._ops.gather import Gather
+from keyedbatch._ops.keys import Keys
+from keyedbatch._ops.maths import Maths
+from keyedbatch._ops.reduce import Reduce
+from keyedbatch._pointwise import Function
+
+_MAX_RANK_CLASS = 8
+_MAX_RANK = 64
+
+
+class BatchedDict(Maths, Batches, Gather, Combine, Reduce, Keys, Cast, Display):
+    """A dict of nested tensors that share their leading dimensions.
+
+    Args:
+        data: A mapping or (key, value) pairs. Keys are strings, or tuples of strings as paths. Tensors are stored
+            as they are, numbers and arrays become tensors, and nested mappings become nested containers. A list of
+            other objects is a column, with an item for each row. Anything else is a constant.
+        batch_size: The shared dimensions. By default the first one if all leaves share it, and otherwise none.
+        batch_dims: The number of shared dimensions, to read their sizes from the leaves.
+        names: One name, or None, for each batch dimension.
+        device: Where to move the tensors.
+        **leaves: More keys and values.
+
+    >>> BatchedDict(obs=torch.zeros(2, 17), id=["a", "b"], next={"done": [True, False]}, names=["env"])
+    BatchedDict[env=2]
+      obs   [2, 17] float32 cpu
+      id    ['a', 'b']
+      next  BatchedDict[env=2]
+        done  [2] bool cpu
+
+    Annotations in a subclass declare required keys, which type checkers see as attributes:
+
+    >>> class Step(BatchedDict):
+    ...     obs: torch.Tensor
+    >>> torch.cat([Step(obs=[1.0]), Step(obs=[2.0])]).obs
+    tensor([1., 2.])
+    """
+
+    __slots__ = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        if "_rank" in vars(cls):
+            return
+        super().__init_subclass__(**kwargs)
+        _declare_fields(cls)
+        _prepare(cls)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return dispatch(func, args, kwargs or {})
+
+    @classmethod
+    def from_module(cls, module: torch.nn.Module) -> Self:
+        """A module's parameters and buffers, nested as its submodules are, with batch size `()`.
+
+        A tied parameter appears once, which is how `torch.func.functional_call` keeps it tied.
+
+        >>> layer = torch.nn.Linear(3, 2)
+        >>> state = BatchedDict.from_module(layer)
+        >>> torch.func.functional_call(layer, (state * 0).flatten_keys(), torch.ones(3)).tolist()
+        [0.0, 0.0]
+        """
+        tensors = [*module.named_parameters(), *module.named_buffers()]
+        return cls({tuple(name.split(".")): tensor for name, tensor in tensors}, batch_size=())
+
+
+class _Field(property):
+    """A declared key as an attribute."""
+
+
+def _field(name: str) -> _Field:
+    return _Field(lambda self: dict.__getitem__(self, name), lambda self, value: self._set(name, value))
+
+
+def _declare_fields(cls: type[BatchedDict]) -> None:
+    fields = [field for base in cls.__bases__ for field in getattr(base, "_fields", ())]
+    for name, annotation in get_annotations(cls, format=Format.FORWARDREF).items():
+        if name.startswith("_") or str(annotation).removeprefix("typing.").startswith("ClassVar"):
+            continue
+        if name in vars(cls):
+            raise TypeError(f"field {name!r} of {cls.__name__} cannot have a default; mark a constant as ClassVar")
+        if hasattr(cls, name) and name not in fields:
+            raise TypeError(f"field {name!r} of {cls.__name__} would hide the attribute of that name; rename it")
+        fields.append(name)
+        setattr(cls, name, _field(name))
+    cls._fields = tuple(dict.fromkeys(fields))
+
+
+def _prepare(cls: type[BatchedDict]) -> None:
+    """Make the subclass for each number of batch dimensions now, since compiled code cannot make classes."""
+    classes = [cls, cls]
+    for rank in range(2, _MAX_RANK_CLASS + 1):
+        name = f"_rank{rank}"
+        body = {
+            "__slots__": (),
+            "_rank": rank,
+            "__module__": cls.__module__,
+            "__qualname__": f"{cls.__qualname__}.{name}",
+        }
+        classes.append(type(cls)(cls.__name__, (cls,), body))  # type: ignore[misc]
+        setattr(cls, name, classes[-1])  # For pickle to find.
+    cls._rank = 1
+    cls._classes = (*classes, *classes[-1:] * (_MAX_RANK - _MAX_RANK_CLASS))
+    for variant in classes[1:]:
+        pytrees.register(variant)
+
+
+Node._plain = BatchedDict
+_prepare(BatchedDict)

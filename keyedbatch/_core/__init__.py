@@ -1,0 +1,1 @@
+"""The dict, its invariant, and the engines that every operation runs on."""

@@ -1,0 +1,256 @@
+"""Run a function on tensors over a whole tree.
+
+A batch operation is defined once, as a function that acts on the leading dimensions of a tensor. These engines give
+it tensors directly, and give it row numbers on behalf of columns and `Ragged` leaves. `shift` is the number of batch
+dimensions that it adds, and `origin` says where the leading ones came from, so that names can follow.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from keyedbatch._core import columns
+from keyedbatch._core.node import SHAPED, N, Node, make
+from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._rules.dims import Origin, Shape, merge_names, moved_names
+from keyedbatch._rules.errors import different_keys, locate
+
+TensorFn: TypeAlias = Callable[[Tensor], Tensor]
+JoinFn: TypeAlias = Callable[[Any], Tensor]
+# The same operation as an index into the first dimension, if it is one. Columns and `Ragged` can take that directly.
+Pick: TypeAlias = int | slice | Tensor | None
+
+
+def stand_in(size: Shape, device: torch.device | None = None) -> Tensor:
+    """A tensor of this shape that takes no memory, to learn what an operation does to a batch size."""
+    return torch.zeros((), dtype=torch.bool, device=device).expand(size)
+
+
+def map_values(node: N, fn: TensorFn, depth: int = 0) -> N:
+    """Apply a function that keeps shapes to every tensor. Columns and constants pass through."""
+    entries: dict[str, Any] = {}
+    try:
+        for key, value in dict.items(node):
+            if isinstance(value, Tensor):
+                entries[key] = fn(value)
+            elif isinstance(value, Node):
+                entries[key] = map_values(value, fn, depth + 1)
+            elif isinstance(value, Ragged):
+                entries[key] = value._map(fn)
+            else:
+                entries[key] = columns.copy(value, node._ndim) if isinstance(value, list) else value
+    except Exception as error:
+        raise locate(error, key) from None
+    return make(node, entries, node._ndim, node._size, node._names, depth)
+
+
+def map_tensors(
+    node: N, fn: Callable[[Any], Any], resize: Callable[[Shape], Shape], origin: Origin | None, depth: int = 0
+) -> N:
+    """Apply a function that makes new rows to every tensor and `Ragged`. Columns become blank; constants stay.
+
+    `resize` gives each container's new batch size. Without an `origin`, no name survives.
+    """
+    size = resize(node.batch_size)
+    entries: dict[str, Any] = {}
+    try:
+        for key, value in dict.items(node):
+            if isinstance(value, (Tensor, Ragged)):
+                value = fn(value)
+            elif isinstance(value, Node):
+                value = map_tensors(value, fn, resize, origin, depth + 1)
+            elif isinstance(value, list) and (size or node._ndim):
+                value = columns.nest(columns.items_of(None, size), size)
+            entries[key] = value
+    except Exception as error:
+        raise locate(error, key) from None
+    names = None if origin is None else node._names and moved_names(node._names, origin, len(size) - node._ndim)
+    return make(node, entries, len(size), None if node._size is None else size, names, depth)
+
+
+def map_rows(
+    node: N,
+    fn: TensorFn,
+    shift: int = 0,
+    origin: Origin = (),
+    pick: Pick = None,
+    device: torch.device | None = None,
+    depth: int = 0,
+) -> N:
+    """Apply a function that moves rows. `device` is where it needs its row numbers."""
+    entries: dict[str, Any] = {}
+    try:
+        for key, value in dict.items(node):
+            if isinstance(value, Tensor):
+                entries[key] = fn(value)
+            elif isinstance(value, Node):
+                entries[key] = map_rows(value, fn, shift, origin, pick, device, depth + 1)
+            else:
+                entries[key] = follow(node, value, fn, pick, device)
+    except Exception as error:
+        raise locate(error, key) from None
+    size, names = node._size, node._names
+    if size is not None:
+        size = fn(stand_in(size, device)).shape
+    return make(node, entries, node._ndim + shift, size, names and moved_names(names, origin, shift), depth)
+
+
+def follow(node: Node, value: Any, fn: TensorFn, pick: Pick, device: torch.device | None) -> Any:
+    """Move the rows of a value of `node` that is not a tensor as `fn` moves a tensor's."""
+    if isinstance(value, list):
+        size = node.batch_size
+        if pick is not None:
+            return columns.pick(value, pick, size)
+        return columns.take(columns.items_of(value, size), fn(columns.row_numbers(size, device=device)))
+    if isinstance(value, Ragged):
+        value = value._lower(node._ndim)
+        return value[pick] if pick is not None else value._take(fn(value._numbers(device=device)))._settle()
+    return value
+
+
+def fan_rows(
+    node: N,
+    fn: Callable[[Tensor], Sequence[Tensor]],
+    picks: Sequence[int | slice],
+    dim: int,
+    shift: int,
+    depth: int = 0,
+) -> list[N]:
+    """Apply a function that cuts a tensor into the pieces that `picks` index along `dim`."""
+    pieces: list[Sequence[Any]] = []
+    try:
+        for key, value in dict.items(node):  # noqa: B007
+            if isinstance(value, Tensor):
+                pieces.append(fn(value))
+            elif isinstance(value, Node):
+                pieces.append(fan_rows(value, fn, picks, dim, shift, depth + 1))
+            elif not isinstance(value, (list, Ragged)):
+                pieces.append([value] * len(picks))
+            elif dim == 0:
+                pieces.append([follow(node, value, torch.clone, pick, None) for pick in picks])
+            elif isinstance(value, list):
+                items = columns.items_of(value, node.batch_size)
+                pieces.append([columns.take(items, rows) for rows in fn(columns.row_numbers(node.batch_size))])
+            else:
+                value = value._lower(node._ndim)
+                pieces.append([value._take(rows)._settle() for rows in fn(value._numbers())])
+    except Exception as error:
+        raise locate(error, key) from None
+    keys, ndim = list(dict.keys(node)), node._ndim + shift
+    names = node._names and moved_names(node._names, range(dim), shift)
+    if node._size is None:
+        return [make(node, zip(keys, row), ndim, None, names, depth) for row in zip(*pieces)]
+    return [
+        make(node, zip(keys, [piece[i] for piece in pieces]), ndim, part.shape, names, depth)
+        for i, part in enumerate(fn(stand_in(node._size)))
+    ]
+
+
+def paired(nodes: Sequence[Any]) -> list[Any]:
+    """Each operand's values, in the key order of the first. The operands must be containers of equal rank."""
+    first = nodes[0]
+    keys, ndim = list(dict.keys(first)), first._ndim
+    rows: list[Any] = []
+    for node in nodes:
+        if not isinstance(node, Node):
+            raise ValueError(f"operand {len(rows)} is {describe(node)}, expected a BatchedDict like operand 0")
+        if node._ndim != ndim:
+            raise ValueError(
+                f"operand 0 has batch_size {tuple(first.batch_size)}, but operand {len(rows)} has "
+                f"{tuple(node.batch_size)}; give them equally many dimensions, as with_batch_dims() does"
+            )
+        if list(dict.keys(node)) == keys:
+            rows.append(dict.values(node))
+        elif len(node) == len(keys) and all([dict.__contains__(node, key) for key in keys]):
+            rows.append([dict.__getitem__(node, key) for key in keys])
+        else:
+            raise different_keys(keys, node, f"operand {len(rows)}")
+    return rows
+
+
+def zip_rows(
+    nodes: Sequence[N],
+    fn: JoinFn,
+    shift: int = 0,
+    origin: Origin = (),
+    along: int | None = None,
+    device: torch.device | None = None,
+    depth: int = 0,
+) -> N:
+    """Apply a function that draws its rows from several tensors. Torch checks their shapes.
+
+    If it is `cat` or `stack`, `along` is the dimension. Lists can then be joined as they are, which also compiles.
+    """
+    first = nodes[0]
+    groups = zip(dict.keys(first), zip(*paired(nodes)))
+    entries: dict[str, Any] = {}
+    try:
+        for key, group in groups:
+            if isinstance(group[0], Tensor):
+                entries[key] = fn(group)
+            elif isinstance(group[0], Node):
+                entries[key] = zip_rows(group, fn, shift, origin, along, device, depth + 1)
+            else:
+                entries[key] = _join(nodes, group, fn, shift, along, device)
+    except Exception as error:
+        raise locate(_explain(group, error), key) from None
+    size, names = first._size, first._names
+    if size is not None:
+        size = fn([stand_in(node.batch_size, device) for node in nodes]).shape
+    for node in nodes:
+        if node._names is not None:
+            names = merge_names(names, node._names)
+    return make(first, entries, first._ndim + shift, size, names and moved_names(names, origin, shift), depth)
+
+
+def _join(
+    nodes: Sequence[Node], group: Sequence[Any], fn: JoinFn, shift: int, along: int | None, device: torch.device | None
+) -> Any:
+    """Draw rows from `Ragged` leaves, columns or constants as `fn` draws them from tensors."""
+    first, ndim = group[0], nodes[0]._ndim
+    if all([isinstance(value, Ragged) for value in group]):
+        parts = [value._lower(ndim) for value in group]
+        return (Ragged._join(parts, fn) if along == 0 else Ragged._combine(parts, fn, device))._settle()
+    if any([isinstance(value, SHAPED) for value in group]):
+        raise ValueError("the operands hold different kinds of value")
+    if not any([isinstance(value, list) for value in group]):
+        if all([value is None for value in group]):
+            return None
+        if shift == 0:
+            for number, value in enumerate(group):
+                if not columns.same(first, value):
+                    raise ValueError(
+                        f"the constant is {first!r:.60} in operand 0, but {value!r:.60} in operand {number}; "
+                        "store a list with an item for each row"
+                    )
+            return first
+    sizes = [node.batch_size for node in nodes]
+    if along is not None:
+        lists = [columns.fit(value, size) for value, size in zip(group, sizes)] if ndim else list(group)
+        return columns.join(lists, along, stack=shift == 1)
+    items: list[Any] = []
+    numbers = []
+    for value, size in zip(group, sizes):
+        numbers.append(columns.row_numbers(size, len(items), device))
+        items += columns.items_of(value, size)
+    return columns.take(items, fn(numbers))
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    return "a column" if isinstance(value, list) else f"a {type(value).__name__}" if value is not None else "None"
+
+
+def _explain(group: Sequence[Any], error: Exception) -> Exception:
+    """Torch words mismatched shapes well, but not mismatched kinds of leaf."""
+    for number, value in enumerate(group):
+        if any([isinstance(value, kind) != isinstance(group[0], kind) for kind in SHAPED]):
+            return ValueError(
+                f"operand 0 holds {describe(group[0])}, but operand {number} holds {describe(value)}; make them alike"
+            )
+    if isinstance(group[0], Tensor) and type(error) is RuntimeError and "size" in str(error):
+        return RuntimeError(f"{error}. For uneven data, use kb.collate with pad= or ragged=")
+    return error

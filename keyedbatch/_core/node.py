@@ -1,0 +1,190 @@
+"""The state of a container, and the trusted ways to make and change one."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._rules.dims import Dim, Names, Shape, as_names, resolve_dim
+from keyedbatch._rules.errors import listed, locate, show
+from keyedbatch._rules.keys import Path
+
+N = TypeVar("N", bound="Node")
+
+
+class Node(dict[str, Any]):
+    """A dict whose values all have shapes that start with one batch size.
+
+    Only the number of batch dimensions is stored. Their sizes are read from the first value that has a shape, so
+    operations never compute them, and a compiler sees them as the symbols they are.
+    """
+
+    __slots__ = ("_depth", "_names", "_ndim", "_size")
+    _ndim: int
+    _size: Shape | None  # The batch size, if no value has a shape to read it from.
+    _names: Names
+    _depth: int  # How many containers lie above. A container has at most one parent, so that trees stay trees.
+
+    _classes: ClassVar[Sequence[Any]]  # The class to give a result, by its number of batch dimensions.
+    _plain: ClassVar[type["Node"]]  # The class for nested mappings, and for results that lose a declared field.
+    _fields: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def batch_size(self) -> torch.Size:
+        """The leading dimensions that all leaves share. Also `shape` and `size()`."""
+        if self._size is not None:
+            return torch.Size(self._size)
+        for value in dict.values(self):
+            if isinstance(value, Tensor):
+                return value.shape[: self._ndim]
+            if isinstance(value, (Node, Ragged)):
+                return value.batch_size[: self._ndim]
+        raise RuntimeError("the container was emptied through dict's own methods, which bypass its checks")
+
+    @property
+    def batch_dims(self) -> int:
+        """The number of batch dimensions. Also `ndim`."""
+        return self._ndim
+
+    shape = batch_size
+    ndim = batch_dims
+
+    @property
+    def names(self) -> list[str | None]:
+        """One name, or None, for each batch dimension. Assignable."""
+        return list(self._names or (None,) * self._ndim)
+
+    @names.setter
+    def names(self, names: Sequence[str | None] | None) -> None:
+        shared = as_names(names, self._ndim) or (None,) * self._ndim
+        renamed = [(node, as_names([*shared, *node.names[self._ndim :]], node._ndim)) for node in nodes_of(self)]
+        for node, new in renamed:
+            node._names = new
+
+    @property
+    def device(self) -> torch.device | None:
+        """The device that all tensors are on, or None if there is no such device."""
+        devices = [tensor.device for tensor in tensors_of(self)]
+        return devices[0] if devices and all([device == devices[0] for device in devices]) else None
+
+    def _dim(self, dim: Dim, added: int = 0) -> int:
+        """The position of a batch dimension, among `added` more than we have."""
+        ndim = self._ndim + added
+        if type(dim) is int and 0 <= dim < ndim:
+            return dim
+        if ndim == 0:
+            raise no_batch(self)
+        return resolve_dim(dim, ndim, self._names)
+
+
+SHAPED = (Tensor, Node, Ragged)
+
+
+def make(like: N, entries: Any, ndim: int, size: Shape | None, names: Names, depth: int) -> N:
+    """A container of the same class as `like`, from values that are known to fit."""
+    node: N = dict.__new__(like._classes[ndim])
+    dict.update(node, entries)
+    node._ndim = ndim
+    node._size = size
+    node._names = names
+    node._depth = depth
+    return node
+
+
+def with_keys(like: N, entries: dict[str, Any], depth: int) -> N:
+    """Like `make`, for a result with other keys, which may lack a declared field or any value with a shape."""
+    kind: Any = like if all([field in entries for field in like._fields]) else like._plain
+    size = None if any([isinstance(value, SHAPED) for value in entries.values()]) else tuple(like.batch_size)
+    return make(kind, entries, like._ndim, size, like._names, depth)  # type: ignore[no-any-return]
+
+
+def copy_nodes(node: N, depth: int = 0) -> N:
+    """New containers around the same leaves."""
+    entries = {
+        key: copy_nodes(value, depth + 1) if isinstance(value, Node) else value for key, value in dict.items(node)
+    }
+    return make(node, entries, node._ndim, node._size, node._names, depth)
+
+
+def nodes_of(node: Node) -> list[Node]:
+    nodes = [node]
+    for value in dict.values(node):
+        if isinstance(value, Node):
+            nodes += nodes_of(value)
+    return nodes
+
+
+def leaves_of(node: Node, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    for key, value in dict.items(node):
+        if isinstance(value, Node):
+            yield from leaves_of(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def tensors_of(node: Node) -> list[Tensor]:
+    """Every tensor in the tree, with the values and lengths of `Ragged` leaves."""
+    tensors: list[Tensor] = []
+    for value in dict.values(node):
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, Node):
+            tensors += tensors_of(value)
+        elif isinstance(value, Ragged):
+            tensors += [value.values, *value.lengths]
+    return tensors
+
+
+def set_depth(node: Node, depth: int) -> None:
+    if node._depth != depth:
+        node._depth = depth
+        for value in dict.values(node):
+            if isinstance(value, Node):
+                set_depth(value, depth + 1)
+
+
+def put(node: Node, key: str, leaf: Any) -> None:
+    """Store a value that is known to fit."""
+    old = dict.get(node, key)
+    if isinstance(leaf, SHAPED):
+        if node._size is not None:
+            node._size = None
+    elif isinstance(old, SHAPED):
+        _keep_size(node, key)
+    dict.__setitem__(node, key, leaf)
+    if isinstance(old, Node):
+        set_depth(old, 0)
+    if isinstance(leaf, Node):
+        set_depth(leaf, node._depth + 1)
+
+
+def remove(node: Node, key: str) -> Any:
+    if key in node._fields:
+        raise locate(ValueError(f"{type(node).__name__} requires this field; exclude() gives a copy without it"), key)
+    _keep_size(node, key)
+    old = dict.pop(node, key)
+    if isinstance(old, Node):
+        set_depth(old, 0)
+    return old
+
+
+def _keep_size(node: Node, leaving: str) -> None:
+    for key, value in dict.items(node):
+        if key != leaving and isinstance(value, SHAPED):
+            return
+    node._size = tuple(node.batch_size)
+
+
+def no_batch(node: Node) -> IndexError:
+    """The error for a batch operation on batch size `()`. It shows which keys keep the leaves from sharing one."""
+    firsts: dict[str, str] = {}
+    for path, leaf in leaves_of(node):
+        if isinstance(leaf, (Tensor, Ragged, list)):
+            size = "no dimensions" if isinstance(leaf, Tensor) and leaf.ndim == 0 else f"{len(leaf)} rows"
+            firsts.setdefault(size, f"{show(path)} has {size}")
+    cause = (
+        f"The keys disagree: {listed(firsts.values())}" if len(firsts) > 1 else "Use with_batch_dims() or unsqueeze()"
+    )
+    return IndexError(f"this operation needs a batch dimension, but batch_size is (). {cause}")

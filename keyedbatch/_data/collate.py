@@ -1,0 +1,261 @@
+"""Turn a sequence of samples into one container."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate, get_worker_info
+
+from keyedbatch._batched_dict import BatchedDict
+from keyedbatch._core.entry import regroup, size_of_rank
+from keyedbatch._core.node import Node, make, with_keys
+from keyedbatch._data.rows import Fetched
+from keyedbatch._private import default_collate_fn_map
+from keyedbatch._ragged.pad import pad_nest
+from keyedbatch._ragged.parse import (
+    MAX_ELEMENTS,
+    SEQUENCES,
+    Nest,
+    NotNumbersError,
+    Side,
+    check_nesting,
+    check_side,
+    flatten,
+)
+from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._rules.dims import as_int
+from keyedbatch._rules.dtypes import NUMBERS, cast, from_array, is_numeric_array
+from keyedbatch._rules.errors import MAX_DEPTH, different_keys, listed, locate, show, too_deep
+from keyedbatch._rules.keys import Key, Path, as_path
+
+# In a worker, a leaf of this size is stacked straight into shared memory. A smaller one travels in the pipe.
+LARGE_BYTES = 1 << 16
+
+
+def collate(
+    samples: Iterable[Any],
+    *,
+    pad: Mapping[Any, complex] | bool | None = None,
+    masks: Mapping[Any, Key] | None = None,
+    ragged: Iterable[Key] = (),
+    side: Side = "right",
+    multiple_of: int | None = None,
+    dtypes: Mapping[Any, torch.dtype] | None = None,
+    batch_dims: int = 1,
+    max_elements: int = MAX_ELEMENTS,
+) -> Any:
+    """Turn mappings into one `BatchedDict` with a row for each. Tuples, such as `(features, label)`, go item by item.
+
+    Args:
+        samples: Mappings with the same keys, holding tensors, arrays, numbers, lists, strings or further mappings.
+        pad: The padding value of each key or path to pad, or True to pad every numeric key with 0.
+        masks: For padded keys, the new key or path for a mask that is True at real data.
+        ragged: The keys or paths to keep unpadded, as `Ragged`.
+        side: Where the padding goes.
+        multiple_of: Round each padded length up to a multiple of this.
+        dtypes: The dtypes of some keys, masks included.
+        batch_dims: How many leading dimensions of the result form its batch size.
+        max_elements: Refuse a larger padded leaf.
+
+    >>> samples = [{"ids": [5, 6, 7], "label": 1, "text": "a b c"}, {"ids": [8], "label": 0, "text": "d"}]
+    >>> kb.collate(samples, pad={"ids": 0}, masks={"ids": "mask"})
+    BatchedDict[2]
+      ids    [2, 3] int64 cpu
+      label  [2] int64 cpu
+      text   ['a b c', 'd']
+      mask   [2, 3] bool cpu
+    """
+    if isinstance(samples, Fetched) and not (pad or masks or ragged or dtypes) and batch_dims == 1:
+        return samples.whole()
+    if isinstance(samples, (Mapping, str)):
+        raise ValueError(f"expected a sequence of samples, found one {type(samples).__name__}; put it in a list")
+    samples = samples if isinstance(samples, list) else list(samples)
+    if not samples:
+        raise ValueError("there are no samples, so the keys are unknown; skip an empty batch")
+    plan = _Plan(pad, masks, ragged, side, multiple_of, dtypes, as_int(batch_dims), max_elements)
+    result = plan.collate(samples, 0)
+    if plan.unused:
+        raise KeyError(f"the options name keys that are not leaves of the samples: {listed(map(show, plan.unused))}")
+    return result
+
+
+def _by_path(option: Mapping[Any, Any] | None) -> dict[Path, Any]:
+    return {as_path(key): value for key, value in option.items()} if option else {}
+
+
+def _has_numbers(items: Sequence[Any]) -> bool:
+    while items:
+        kinds = set(map(type, items))
+        if any(issubclass(kind, (*NUMBERS, Tensor)) for kind in kinds):
+            return True
+        if np.ndarray in kinds and any(map(is_numeric_array, items)):
+            return True
+        items = flatten([item for item in items if isinstance(item, SEQUENCES)]) if kinds != {str} else []
+    return False
+
+
+class _Plan:
+    """The options of one call, by path, and the masks made so far."""
+
+    def __init__(
+        self,
+        pad: Mapping[Any, complex] | bool | None,
+        masks: Mapping[Any, Key] | None,
+        ragged: Iterable[Key],
+        side: Side,
+        multiple_of: int | None,
+        dtypes: Mapping[Any, torch.dtype] | None,
+        batch_dims: int,
+        max_elements: int,
+    ) -> None:
+        check_side(side)
+        if batch_dims < 1:
+            raise ValueError(f"batch_dims counts the dimension of the samples, so it is at least 1; found {batch_dims}")
+        if not isinstance(pad, (Mapping, bool)) and pad is not None:
+            raise ValueError(f"pad= is True, or maps keys to padding values as in {{'ids': 0}}; found {pad!r}")
+        self.side, self.multiple_of, self.batch_dims, self.max_elements = side, multiple_of, batch_dims, max_elements
+        self.pad_all = pad is True
+        self.pad = {} if isinstance(pad, bool) else _by_path(pad)
+        self.masks = {path: as_path(key) for path, key in _by_path(masks).items()}
+        self.ragged = {as_path(key) for key in ([ragged] if isinstance(ragged, str) else ragged)}
+        self.dtypes = _by_path(dtypes)
+        self.unused = dict.fromkeys([*self.pad, *self.masks, *self.ragged, *self.dtypes])
+        self.named = frozenset(self.unused)
+        self.made: list[tuple[Path, Tensor]] = []
+        self.in_worker = get_worker_info() is not None
+        for path in self.unused:
+            if path in self.ragged and (path in self.pad or path in self.masks):
+                raise locate(ValueError("a key is either padded or ragged; a Ragged has its own mask()"), *path)
+            if path in self.masks and path not in self.pad and not self.pad_all:
+                raise locate(ValueError("a mask needs a padded key; add the key to pad="), *path)
+
+    def collate(self, samples: Sequence[Any], depth: int) -> Any:
+        first = samples[0]
+        if isinstance(first, (dict, Mapping)):
+            return self._container(samples)
+        if depth >= MAX_DEPTH:
+            raise too_deep()
+        if not isinstance(first, (tuple, list)) or (depth and not any(isinstance(item, Mapping) for item in first)):
+            return self._leaf(samples, ())
+        for number, sample in enumerate(samples):
+            if not isinstance(sample, (tuple, list)) or len(sample) != len(first):
+                raise ValueError(
+                    f"sample 0 has {len(first)} items, but sample {number} does not; to pad sequences, use kb.pad"
+                )
+        items = [self.collate(group, depth + 1) for group in zip(*samples)]
+        return type(first)(*items) if hasattr(first, "_fields") else tuple(items)
+
+    def _container(self, samples: Sequence[Any]) -> Any:
+        self.made = []
+        node: Any = self._node(samples, ())
+        for path, mask in self.made:
+            if path in node:
+                raise locate(ValueError("the samples already have this key; choose another for the mask"), *path)
+            self.unused.pop(path, None)
+            node[path] = mask.to(self.dtypes.get(path, torch.bool))
+        if self.batch_dims == 1:
+            return node
+        node = regroup(node, size_of_rank(node, self.batch_dims))
+        if isinstance(samples[0], Node) and samples[0]._ndim == self.batch_dims - 1 and samples[0]._names:
+            node.names = [None, *samples[0].names]
+        return node
+
+    def _node(self, samples: Sequence[Any], path: Path) -> Node:
+        if len(path) >= MAX_DEPTH:
+            raise too_deep()
+        first = samples[0]
+        keys = list(first.keys())
+        rows = []
+        for sample in samples:
+            if isinstance(sample, dict) and list(sample) == keys and type(sample).values is dict.values:
+                rows.append(dict.values(sample))
+            elif not isinstance(sample, Mapping):
+                raise ValueError(f"sample 0 has a mapping here, but sample {len(rows)} has {sample!r:.60}")
+            elif set(sample.keys()) != set(keys):
+                raise different_keys(keys, sample.keys(), f"sample {len(rows)}, unlike sample 0")
+            else:
+                rows.append([sample[key] for key in keys])  # type: ignore[arg-type]
+        entries: dict[Any, Any] = {}
+        nested = False
+        for key, group in zip(keys, zip(*rows)):
+            inner = (*path, key) if type(key) is str else (*path, *as_path(key))
+            nested = nested or not isinstance(key, str)
+            try:
+                is_mapping = not isinstance(group[0], Tensor) and isinstance(group[0], Mapping)
+                entries[key] = self._node(group, inner) if is_mapping else self._leaf(group, inner)
+            except Exception as error:
+                raise locate(error, *inner[len(path) :]) from None
+        like: Any = first if isinstance(first, Node) else BatchedDict
+        if nested:
+            return regroup(BatchedDict(entries, [len(samples)]), (len(samples),), len(path))
+        return with_keys(make(like, (), 1, (len(samples),), None, 0), entries, len(path))  # type: ignore[no-any-return]
+
+    def _leaf(self, group: Sequence[Any], path: Path) -> Any:
+        first = group[0]
+        if isinstance(first, (Tensor, np.ndarray)) and path not in self.named and not self.pad_all:
+            stacked = self._stack(group)
+            if stacked is not None:
+                return stacked
+        self.unused.pop(path, None)
+        dtype = self.dtypes.get(path)
+        padded = path in self.pad or (self.pad_all and path not in self.ragged)
+        if isinstance(first, Ragged):
+            if not padded:
+                ragged = Ragged._join([value._lower(0) for value in _all_ragged(group)], torch.stack)
+                return ragged if dtype is None else ragged._map(lambda values: cast(values, dtype))
+            group = [value._nested(value.values) for value in _all_ragged(group)]
+        try:
+            nest = Nest(group, of_samples=True, max_elements=self.max_elements if padded else None)
+            if path in self.ragged:
+                return Ragged(nest, dtype=dtype)
+            if not padded:
+                return nest.dense(dtype, "name the key in pad= or ragged=")
+            value, masked = self.pad.get(path, 0), path in self.masks
+            tensor, mask = pad_nest(nest, value, self.side, None, self.multiple_of, dtype, masked, 1, self.max_elements)
+        except NotNumbersError:
+            check_nesting(group)
+            if (
+                path in self.pad
+                or path in self.ragged
+                or path in self.masks
+                or dtype is not None
+                or _has_numbers(group)
+            ):
+                raise
+            return None if all(value is None for value in group) else list(group)
+        if mask is not None:
+            self.made.append((self.masks[path], mask.to(tensor.device)))
+        return tensor
+
+    def _stack(self, group: Sequence[Any]) -> Tensor | None:
+        """The quick way for tensors or arrays that are all alike."""
+        first = group[0]
+        shared = self.in_worker and first.nbytes * len(group) >= LARGE_BYTES
+        if shared or isinstance(first, np.ndarray):
+            kind, dtype, shape = type(first), first.dtype, first.shape
+            if not all([type(item) is kind and item.dtype == dtype and item.shape == shape for item in group]):
+                return None
+            if kind is np.ndarray and is_numeric_array(first):
+                return default_collate(list(map(from_array, group))) if shared else from_array(np.array(group))
+            return default_collate(list(group)) if kind is Tensor and first.is_cpu else None
+        try:
+            return torch.stack(group)  # type: ignore[arg-type]
+        except (RuntimeError, TypeError, ValueError):  # The careful way names the samples that differ.
+            return None
+
+
+def _all_ragged(group: Sequence[Any]) -> Sequence[Ragged]:
+    for number, value in enumerate(group):
+        if not isinstance(value, Ragged):
+            raise ValueError(f"sample 0 has a Ragged here, but sample {number} has a {type(value).__name__}")
+    return group
+
+
+def _default_collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    return collate(samples)
+
+
+default_collate_fn_map[BatchedDict] = _default_collate
+default_collate_fn_map[Ragged] = _default_collate

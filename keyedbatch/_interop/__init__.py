@@ -1,0 +1,1 @@
+"""Entries in the registries of torch and Python: pytrees and pickling."""

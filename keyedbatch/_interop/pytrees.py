@@ -1,0 +1,213 @@
+"""Containers and `Ragged` as pytree nodes, for vmap, `torch.func`, export and `tree_map`.
+
+The children are the values that have a shape. Columns and constants ride in the context.
+"""
+
+import ast
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from keyedbatch._core import columns
+from keyedbatch._core.node import SHAPED, Node, copy_nodes, leaves_of, make, set_depth
+from keyedbatch._private import is_eager, pytree
+from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._rules.dims import Names, Shape
+from keyedbatch._rules.errors import locate
+
+
+class Context(NamedTuple):
+    keys: tuple[str, ...]
+    # The batch has all dimensions of the first child with data but these last ones. Unlike the number of batch
+    # dimensions, that stays true when vmap or jacrev removes or adds some.
+    features: int
+    names: Names
+    # The position and value of each column and constant, and, if there is a column or no child, the batch size.
+    others: tuple[tuple[int, Any], ...]
+    size: Shape | None
+    # The position of each child container without data, and how many batch dimensions it has beyond ours.
+    hollow: tuple[tuple[int, int], ...]
+
+
+class _Foreign(tuple[int, ...]):
+    """The batch size, `()`, of a container whose leaves `tree_map` replaced by other objects, such as ints.
+
+    It remembers that they are children and not constants, so that the container flattens as it did before.
+    """
+
+    context: Context
+
+
+def _is_hollow(node: Node) -> bool:
+    for value in dict.values(node):
+        if isinstance(value, SHAPED) and not (isinstance(value, Node) and _is_hollow(value)):
+            return False
+    return not isinstance(node._size, _Foreign)
+
+
+def _flatten(node: Node) -> tuple[list[Any], Any]:
+    keys, ndim = tuple(dict.keys(node)), node._ndim
+    if isinstance(node._size, _Foreign) and node._size.context.keys == keys:
+        context = node._size.context
+        skipped = [position for position, _ in context.others]
+        return [value for position, value in enumerate(dict.values(node)) if position not in skipped], context
+    children: list[Any] = []
+    others: list[tuple[int, Any]] = []
+    hollow = []
+    features, sized = -1, False
+    for value in dict.values(node):
+        if isinstance(value, Tensor):
+            features = value.ndim - ndim if features < 0 else features
+        elif isinstance(value, Node) and _is_hollow(value):
+            hollow.append((len(children), value._ndim - ndim))
+        elif isinstance(value, (Node, Ragged)):
+            features = len(value.batch_size) - ndim if features < 0 else features
+        else:
+            others.append((len(children) + len(others), value))
+            sized = sized or (ndim > 0 and isinstance(value, list))
+            continue
+        children.append(value)
+    size = tuple(node.batch_size) if sized or features < 0 else None
+    return children, Context(keys, features, node._names, tuple(others), size, tuple(hollow))
+
+
+def _flatten_with_keys(node: Node) -> tuple[list[tuple[Any, Any]], Any]:
+    children, context = _flatten(node)
+    skipped = [position for position, _ in context.others]
+    keys = [key for position, key in enumerate(context.keys) if position not in skipped]
+    return [(pytree.MappingKey(key), child) for key, child in zip(keys, children)], context
+
+
+def _shared_size(children: list[Any], features: int) -> Shape | None:
+    """The longest batch size, up to the expected rank, that all children have. None if some have no shape."""
+    size: Shape | None = None
+    for child in children:
+        if isinstance(child, Tensor):
+            shape = child.shape
+        elif (isinstance(child, Node) and not isinstance(child._size, _Foreign)) or (
+            isinstance(child, Ragged) and isinstance(child.lengths[0], Tensor)
+        ):
+            shape = child.batch_size
+        else:
+            return None
+        if size is None:
+            size, ndim = shape[: max(len(shape) - features, 0)], max(len(shape) - features, 0)
+        while shape[:ndim] != size:
+            ndim -= 1
+            size = size[:ndim]
+    return size
+
+
+def _stale(key: str, old: Shape, new: Shape) -> Exception:
+    message = (
+        f"a column cannot follow a pytree transform from batch_size {tuple(old)} to {tuple(new)}; "
+        "exclude() it, or use the container's own operations"
+    )
+    return locate(ValueError(message), key)
+
+
+def _resized(node: Node, size: Shape) -> Node:
+    """A container without data under another batch size."""
+    if node.batch_size == size:
+        return node
+    for path, leaf in leaves_of(node):
+        if isinstance(leaf, list):
+            raise _stale(path[0], node.batch_size, size)
+    entries = {
+        key: _resized(value, (*size, *value.batch_size[node._ndim :])) if isinstance(value, Node) else value
+        for key, value in dict.items(node)
+    }
+    return make(node, entries, len(size), size, None, 0)
+
+
+def _unflatten(cls: type[Node], children: Any, context: Context) -> Node:
+    keys, features, names, others, old, hollow = context
+    values = list(children)
+    empty = [position for position, _ in hollow]
+    size = (
+        old
+        if features < 0
+        else _shared_size([v for i, v in enumerate(values) if i not in empty] if hollow else values, features)
+    )
+    if size is not None:
+        for position, extra in hollow:
+            own = values[position].batch_size
+            values[position] = _resized(values[position], (*size, *own[len(own) - extra :]))
+    for position, value in enumerate(values):
+        if not isinstance(value, Tensor) and isinstance(value, Node):
+            values[position] = copy_nodes(value) if value._depth else value
+            set_depth(values[position], 1)
+    for position, value in others:
+        if isinstance(value, list) and size is not None:
+            if size != (old or ()):
+                raise _stale(keys[position], old or (), size)
+            value = columns.copy(value, len(size))
+        values.insert(position, value)
+    like: Any = cls
+    if size is not None:
+        names = names if names and len(names) == len(size) else None
+        return make(like, zip(keys, values), len(size), size if features < 0 else None, names, 0)  # type: ignore[no-any-return]
+    node = dict.__new__(cls)
+    dict.update(node, zip(keys, values))
+    foreign = _Foreign()
+    foreign.context = context
+    node._ndim, node._size, node._names, node._depth = 0, foreign, None, 0
+    return node
+
+
+def _dump(context: Any) -> str:
+    text = repr(tuple(context) if isinstance(context, tuple) else context)
+    try:
+        ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        raise ValueError(f"an exported program can store only literal constants, found {text:.200}") from None
+    return text
+
+
+def register(cls: type[Node]) -> None:
+    module = "keyedbatch" if cls.__module__.startswith("keyedbatch.") else cls.__module__
+    pytree.register_pytree_node(
+        cls,
+        _flatten,
+        lambda children, context: _unflatten(cls, children, context),
+        serialized_type_name=f"{module}.{cls.__qualname__}",
+        to_dumpable_context=_dump,
+        from_dumpable_context=lambda text: Context(*ast.literal_eval(text)),
+        flatten_with_keys_fn=_flatten_with_keys,
+    )
+
+
+def _flatten_ragged(ragged: Ragged) -> tuple[list[Any], Any]:
+    return [ragged.values, *ragged.lengths], ragged._names
+
+
+def _flatten_ragged_with_keys(ragged: Ragged) -> tuple[list[tuple[Any, Any]], Any]:
+    children, names = _flatten_ragged(ragged)
+    keys = ["values", *[f"_lengths{level}" for level in range(len(children) - 1)]]
+    return [(pytree.GetAttrKey(key), child) for key, child in zip(keys, children)], names
+
+
+def _unflatten_ragged(children: Any, names: Names) -> Ragged:
+    values, *levels = children
+    if all([isinstance(child, Tensor) for child in (values, *levels)]):
+        # Lengths are pytree leaves, so that they can be inputs of a graph. A function of leaves must not alter them.
+        intact = all([level.dtype is torch.long and level.ndim > 0 for level in levels]) and values.ndim > 0
+        if intact and is_eager() and all(type(level) is Tensor and level.is_cpu for level in levels):
+            intact = all(level.sum().item() == below.shape[0] for level, below in zip(levels, [*levels[1:], values]))
+        if not intact:
+            raise ValueError(
+                "a pytree transform altered the lengths of a Ragged; use apply(), or pass padded() to vmap"
+            )
+    return Ragged._make(values, levels, names)
+
+
+pytree.register_pytree_node(
+    Ragged,
+    _flatten_ragged,
+    _unflatten_ragged,
+    serialized_type_name="keyedbatch.Ragged",
+    to_dumpable_context=_dump,
+    from_dumpable_context=ast.literal_eval,
+    flatten_with_keys_fn=_flatten_ragged_with_keys,
+)

@@ -1,0 +1,240 @@
+"""Construction, and the methods of `dict`, validated and extended to paths."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.types import Device
+from typing_extensions import Self
+
+from keyedbatch._core.engine import map_values
+from keyedbatch._core.entry import Entry, infer_size, own_size, regroup, size_of_rank
+from keyedbatch._core.node import Node, copy_nodes, put, remove
+from keyedbatch._rules.dims import Dim, Shape, as_int, as_names, as_size
+from keyedbatch._rules.errors import listed, missing_key
+from keyedbatch._rules.keys import Key, Path, as_path, is_key
+
+_MISSING: Any = object()
+
+
+def _as_mapping(data: Any) -> Any:
+    if isinstance(data, (dict, Mapping)):
+        return data
+    if isinstance(data, (Tensor, str)):
+        raise ValueError(f"expected a mapping or (key, value) pairs, found a {type(data).__name__}; give it a key")
+    try:
+        pairs = data if hasattr(data, "keys") else list(data)
+        if isinstance(pairs, list) and pairs and isinstance(pairs[0], Mapping):
+            raise ValueError("found a sequence of mappings; kb.collate turns samples into a batch")
+        return dict(pairs)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"expected a mapping or (key, value) pairs: {error}") from None
+
+
+def find(node: Node, path: Path) -> Node | None:
+    """The container that holds the last key of `path`, if the path exists."""
+    for key in path[:-1]:
+        child = dict.get(node, key)
+        if not isinstance(child, Node):
+            return None
+        node = child
+    return node if dict.__contains__(node, path[-1]) else None
+
+
+def holder(node: Node, path: Path) -> Node:
+    """Like `find`, for a path that must exist."""
+    found = find(node, path)
+    if found is None:
+        for key in path:
+            if not isinstance(dict.get(node, key), Node):
+                break
+            node = dict.__getitem__(node, key)
+        raise missing_key(path, node)
+    return found
+
+
+def store(node: Node, items: Iterable[tuple[Any, Any]]) -> None:
+    """Store all of `items`, or none."""
+    entry = Entry(node)
+    try:
+        for key, value in items:
+            entry.assign(node, as_path(key), value)
+    except Exception:
+        entry.undo()
+        raise
+
+
+class Access(Node):
+    __slots__ = ()
+
+    # DDP, accelerate and others rebuild a dict as `type(b)(pairs)`. So each number of batch dimensions from 2 up
+    # has its own subclass, which tries that many first. Dynamo refuses to assign `__class__` under its own name.
+    _rank: ClassVar[int] = 1
+    _class = object.__dict__["__class__"]
+
+    def __init__(
+        self,
+        data: Any = (),
+        /,
+        batch_size: Sequence[int] | int | None = None,
+        *,
+        batch_dims: int | None = None,
+        names: Sequence[str | None] | None = None,
+        device: Device = None,
+        **leaves: Any,
+    ) -> None:
+        if self:
+            raise ValueError("a container is initialised once; use update(), or build another")
+        size: Shape | None = None if batch_size is None else as_size(batch_size)
+        entries = data
+        if type(data) is not dict:
+            entries = _as_mapping(data) if not isinstance(data, tuple) or data else {}
+            own = own_size(entries)
+            if own is not None:
+                if size is None and (batch_dims is None or 0 <= batch_dims <= len(own)):
+                    size = own[:batch_dims]
+                if names is None and size is not None and size == own:
+                    names = getattr(entries, "names", None)
+        if size is None:
+            known = {**entries, **leaves} if entries and leaves else entries or leaves
+            size = infer_size(known, self._rank) if batch_dims is None else size_of_rank(known, as_int(batch_dims))
+        elif batch_dims is not None and batch_dims != len(size):
+            raise ValueError(f"batch_size {tuple(size)} does not have batch_dims={batch_dims}; pass only one of them")
+
+        entry = Entry(self)
+        try:
+            if isinstance(entries, Node):
+                source = regroup(entries, size)
+                source.names = source.names if names is None else names
+                self._become(source)
+                for key, value in leaves.items():
+                    entry.assign(self, (key,), value)
+            else:
+                entries = {**entries, **leaves} if entries and leaves else entries or leaves
+                entry.fill(self, entries, size, as_names(names, len(size)), 0)
+            for field in self._fields:
+                if not dict.__contains__(self, field):
+                    raise KeyError(f"{type(self).__name__} requires key {field!r}; found {listed(map(repr, self))}")
+            if device is not None:
+                target = torch.device(device)
+                moved = map_values(self, lambda tensor: tensor.to(target))
+                entry.undo()
+                self._become(moved)
+        except Exception:
+            entry.undo()
+            raise
+        if type(self) is not self._classes[len(size)]:
+            self._class = self._classes[len(size)]
+
+    def _become(self, other: Node) -> None:
+        """Take over the contents of a container that nobody else holds."""
+        dict.update(self, dict.items(other))
+        self._ndim, self._size, self._names, self._depth = other._ndim, other._size, other._names, 0
+
+    def size(self, dim: Dim | None = None) -> Any:
+        """`batch_size`, or the size of one batch dimension."""
+        return self.batch_size if dim is None else self.batch_size[self._dim(dim)]
+
+    def with_batch_dims(self, batch_dims: int) -> Self:
+        """The same leaves, with this many of their leading dimensions as the batch.
+
+        >>> BatchedDict(x=torch.ones(4, 3, 2)).with_batch_dims(2).batch_size
+        torch.Size([4, 3])
+        """
+        batch_dims = as_int(batch_dims)
+        return regroup(
+            self, self.batch_size[:batch_dims] if 0 <= batch_dims <= self._ndim else size_of_rank(self, batch_dims)
+        )
+
+    def _set(self, key: Key, value: Any) -> None:
+        if type(key) is str and isinstance(value, Tensor) and value.shape[: self._ndim] == self.batch_size:
+            put(self, key, value)
+        else:
+            store(self, [(key, value)])
+
+    if not TYPE_CHECKING:  # Hidden, so that type checkers reject a misspelt method.
+
+        def __getattr__(self, name: str) -> Any:
+            if not name.startswith("_") and dict.__contains__(self, name):
+                return dict.__getitem__(self, name)
+            raise AttributeError(f"{type(self).__name__} has no attribute or key {name!r}")
+
+    def __contains__(self, key: object) -> bool:
+        if isinstance(key, tuple):
+            return is_key(key) and find(self, key) is not None
+        return dict.__contains__(self, key)
+
+    def __delitem__(self, key: Key) -> None:
+        self.pop(key)
+
+    def get(self, key: Key, default: Any = None) -> Any:
+        """The value at a key or path, or `default`."""
+        if not isinstance(key, tuple):
+            return dict.get(self, key, default)
+        node = find(self, key) if is_key(key) else None
+        return default if node is None else dict.__getitem__(node, key[-1])
+
+    def pop(self, key: Key, default: Any = _MISSING) -> Any:
+        """Remove and return the value at a key or path."""
+        if default is not _MISSING and key not in self:
+            return default
+        if not is_key(key):
+            raise KeyError(f"no key {key!r}; rows cannot be removed, so index the ones to keep")
+        path = as_path(key)
+        return remove(holder(self, path), path[-1])
+
+    def popitem(self) -> tuple[str, Any]:
+        """Remove and return the last key and its value."""
+        if not self:
+            raise KeyError("popitem(): the container has no keys")
+        key = next(reversed(dict.keys(self)))
+        return key, remove(self, key)
+
+    def clear(self) -> None:
+        """Remove all keys. The batch size stays."""
+        for key in [*self._fields, *reversed(list(dict.keys(self)))]:
+            remove(self, key)
+
+    def setdefault(self, key: Key, default: Any = None) -> Any:
+        """Store `default` at a key or path that is missing, and return what is stored there."""
+        if key not in self:
+            self._set(key, default)
+        return self.get(key)
+
+    def update(self, data: Any = (), /, **leaves: Any) -> None:
+        """Store all of these values, or none. As in any dict, a key's new value replaces the old one whole.
+
+        >>> b = BatchedDict(next={"obs": torch.ones(2)})
+        >>> b.update({("next", "done"): [True, False]}, reward=[0.5, 1.0])
+        >>> list(b.flatten_keys())
+        ['next.obs', 'next.done', 'reward']
+        """
+        store(self, [*_as_mapping(data).items(), *leaves.items()])
+
+    @classmethod
+    def fromkeys(cls, keys: Iterable[Key], value: Any = None) -> Self:  # type: ignore[override]
+        """A container with the same value under each key."""
+        return cls(dict.fromkeys(keys, value))
+
+    def copy(self) -> Self:
+        """New containers, at every level, around the same leaves."""
+        return copy_nodes(self)
+
+    __copy__ = copy
+
+    def __or__(self, other: Mapping[Any, Any]) -> Self:  # type: ignore[override]
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        result = copy_nodes(self)
+        store(result, [(key, copy_nodes(value) if isinstance(value, Node) else value) for key, value in other.items()])
+        return result
+
+    def __ror__(self, other: Mapping[Any, Any]) -> Self:  # type: ignore[override]
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        return type(self)({**other, **self}, self.batch_size, names=self._names)
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override, misc]
+        self.update(other)
+        return self

@@ -1,0 +1,75 @@
+"""Running a user's function on each leaf."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from typing_extensions import Self
+
+from keyedbatch._core.engine import describe
+from keyedbatch._core.entry import Entry, fit_leaf
+from keyedbatch._core.node import SHAPED, N, Node, make
+from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._rules.dims import Shape, as_size
+from keyedbatch._rules.errors import different_keys, locate
+from keyedbatch._rules.keys import Path
+
+
+def _apply(node: N, fn: Callable[..., Any], others: Sequence[Any], new: Shape | None, path: Path, named: bool) -> N:
+    for number, other in enumerate(others, 1):
+        if not isinstance(other, Mapping):
+            raise ValueError(f"operand {number} is {describe(other)}, expected a mapping; close over other arguments")
+        if set(other.keys()) != set(dict.keys(node)):
+            raise different_keys(node, other.keys(), f"operand {number}")
+    size = node.batch_size if new is None else new
+    ndim, depth = len(size), len(path)
+    names = node._names if ndim == node._ndim else None
+    entries: dict[str, Any] = {}
+    shaped = False
+    try:
+        for key, value in dict.items(node):
+            rest = [other[key] for other in others] if others else ()
+            if isinstance(value, (Tensor, Ragged)):
+                value = fn((*path, key), value, *rest) if named else fn(value, *rest)
+                if not isinstance(value, Tensor) or value.shape[:ndim] != size:
+                    try:
+                        value = Entry(node).admit(value, size, names, depth)
+                    except ValueError as error:
+                        raise ValueError(f"{error}. If the function changes the batch size, pass batch_size=") from None
+            elif isinstance(value, Node):
+                value = _apply(value, fn, rest, new, (*path, key), named)
+            else:
+                value = fit_leaf(value, size)
+            entries[key] = value
+            shaped = shaped or isinstance(value, SHAPED)
+    except Exception as error:
+        raise locate(error, key) from None
+    return make(node, entries, ndim, None if shaped else size, names, depth)
+
+
+class Apply(Node):
+    __slots__ = ()
+
+    def apply(
+        self, fn: Callable[..., Any], *others: Mapping[str, Any], batch_size: Sequence[int] | None = None
+    ) -> Self:
+        """Call `fn` on each tensor and `Ragged`, with the leaves of `others` at the same key, and check the results.
+
+        Columns and constants pass through, so `fn` must not reorder rows that have a column. With `batch_size`, the
+        result and all its children have that batch size.
+
+        >>> b = BatchedDict(x=torch.ones(4, 3), y=torch.ones(4, 2))
+        >>> b.apply(lambda t: t.sum(-1))["x"], b.apply(lambda t: t.sum(), batch_size=[])["y"]
+        (tensor([3., 3., 3., 3.]), tensor(8.))
+        """
+        return _apply(self, fn, others, None if batch_size is None else as_size(batch_size), (), False)
+
+    def named_apply(
+        self, fn: Callable[..., Any], *others: Mapping[str, Any], batch_size: Sequence[int] | None = None
+    ) -> Self:
+        """Like `apply`, but `fn` gets each leaf's path first.
+
+        >>> BatchedDict(a=[1], b=[1]).named_apply(lambda path, t: -t if path == ("a",) else t).to_dict()
+        {'a': tensor([-1]), 'b': tensor([1])}
+        """
+        return _apply(self, fn, others, None if batch_size is None else as_size(batch_size), (), True)

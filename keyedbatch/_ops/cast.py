@@ -1,0 +1,163 @@
+"""Devices, dtypes, memory and gradients."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.types import Device
+from typing_extensions import Self
+
+from keyedbatch._core.engine import map_tensors, map_values
+from keyedbatch._core.node import leaves_of, tensors_of
+from keyedbatch._core.writes import write_rows
+from keyedbatch._ops.apply import Apply
+from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._rules.dims import as_size, spread
+from keyedbatch._rules.dtypes import is_inexact
+from keyedbatch._rules.errors import locate
+from keyedbatch._rules.moves import mover, once
+
+
+def _grad(leaf: Tensor | Ragged) -> Tensor | Ragged | None:
+    if isinstance(leaf, Tensor):
+        return leaf.grad
+    return None if leaf.values.grad is None else leaf.with_values(leaf.values.grad)
+
+
+class Cast(Apply):
+    __slots__ = ()
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Move or cast the tensors, with the arguments of `Tensor.to`. A floating dtype touches floating leaves only.
+
+        >>> b = BatchedDict(x=[0.5], ids=[257]).to("cpu", torch.bfloat16)
+        >>> b["x"].dtype, b["ids"]
+        (torch.bfloat16, tensor([257]))
+        """
+        move, names_device = mover(args, kwargs, spare_integers=True)
+        return map_values(self, once(move) if names_device else move)
+
+    def cpu(self) -> Self:
+        """Move to the CPU."""
+        return self.to("cpu")
+
+    def cuda(self, device: Device = None, non_blocking: bool = False) -> Self:
+        """Move to a CUDA device."""
+        return map_values(self, once(lambda t: t.cuda(device, non_blocking)))
+
+    def float(self) -> Self:
+        """Cast floating leaves to float32."""
+        return self.to(torch.float32)
+
+    def double(self) -> Self:
+        """Cast floating leaves to float64."""
+        return self.to(torch.float64)
+
+    def half(self) -> Self:
+        """Cast floating leaves to float16."""
+        return self.to(torch.float16)
+
+    def bfloat16(self) -> Self:
+        """Cast floating leaves to bfloat16."""
+        return self.to(torch.bfloat16)
+
+    def pin_memory(self) -> Self:
+        """Copy into pinned memory. `DataLoader(pin_memory=True)` calls this."""
+        return self.apply(once(lambda leaf: leaf.pin_memory()))
+
+    def share_memory_(self) -> Self:
+        """Move the tensors to shared memory, so that other processes see writes to them."""
+        for tensor in tensors_of(self):
+            tensor.share_memory_()
+        return self
+
+    def record_stream(self, stream: torch.Stream) -> Self:
+        """Mark the tensors on the stream's device as in use by it."""
+        for tensor in tensors_of(self):
+            if tensor.device == stream.device:
+                tensor.record_stream(stream)
+        return self
+
+    def contiguous(self) -> Self:
+        """Make every tensor contiguous."""
+        return map_values(self, Tensor.contiguous)
+
+    def clone(self, *, memory_format: torch.memory_format | None = None) -> Self:
+        """Copy all tensors and columns."""
+        return (
+            map_values(self, torch.clone) if memory_format is None else self.to(copy=True, memory_format=memory_format)
+        )
+
+    def detach(self) -> Self:
+        """The same data, outside autograd."""
+        return map_values(self, Tensor.detach)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad` on the floating leaves.
+
+        >>> b = BatchedDict(x=[3.0], ids=[1]).requires_grad_()
+        >>> (b["x"] ** 2).sum().backward()
+        >>> b.grad.to_dict()
+        {'x': tensor([6.]), 'ids': None}
+        """
+        tensors = []
+        for path, leaf in leaves_of(self):
+            tensor = leaf.values if isinstance(leaf, Ragged) else leaf
+            if isinstance(tensor, Tensor) and is_inexact(tensor.dtype) and tensor.requires_grad != requires_grad:
+                if not tensor.is_leaf or (tensor.is_inference() and not torch.is_inference_mode_enabled()):
+                    raise locate(ValueError("requires_grad is fixed for this tensor; use detach() or clone()"), *path)
+                tensors.append(tensor)
+        for tensor in tensors:
+            tensor.requires_grad_(requires_grad)
+        return self
+
+    @property
+    def grad(self) -> Self:
+        """Each leaf's gradient, or None where it has none."""
+        return self.apply(_grad)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in all tensors' elements."""
+        return sum([tensor.numel() * tensor.element_size() for tensor in tensors_of(self)])
+
+    def copy_(self, src: Mapping[str, Any]) -> Self:
+        """Write the values of `src`, which has the same keys, into the existing leaves."""
+        write_rows(self, (), src)
+        return self
+
+    def fill_(self, value: complex) -> Self:
+        """Fill every tensor with a number."""
+        write_rows(self, (), value)
+        return self
+
+    def zero_(self) -> Self:
+        """Fill every tensor with 0."""
+        return self.fill_(0)
+
+    def _new(self, make: Any, sizes: Sequence[Any], device: Device) -> Self:
+        size, ndim = as_size(spread(sizes)), self._ndim
+
+        def new(leaf: Tensor | Ragged) -> Any:
+            if isinstance(leaf, Ragged):
+                return leaf._blank(ndim, size).to(device=device)
+            where = leaf.device if device is None else device
+            return make((*size, *leaf.shape[ndim:]), dtype=leaf.dtype, device=where)
+
+        return map_tensors(
+            self, new, lambda old: (*size, *old[ndim:]), () if len(size) == ndim else (None,) * len(size)
+        )
+
+    def new_zeros(self, *size: int | Sequence[int], device: Device = None) -> Self:
+        """Zeros with these keys, features and dtypes, in another batch size. Columns hold None; ragged rows are empty.
+
+        >>> buffer = BatchedDict(obs=torch.ones(1, 5), id=["a"]).new_zeros(3)
+        >>> buffer["obs"].shape, buffer["id"]
+        (torch.Size([3, 5]), [None, None, None])
+        """
+        return self._new(torch.zeros, size, device)
+
+    def new_empty(self, *size: int | Sequence[int], device: Device = None) -> Self:
+        """Like `new_zeros`, but the tensors are not initialised."""
+        return self._new(torch.empty, size, device)

@@ -1,0 +1,129 @@
+"""Joining containers and cutting them apart."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from keyedbatch._core.engine import JoinFn, describe, fan_rows, zip_rows
+from keyedbatch._core.node import N, Node
+from keyedbatch._core.writes import write_rows
+from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._rules.dims import Dim, as_int
+
+Joinable = TypeVar("Joinable", bound=Node | Ragged)
+
+
+def write_out(result: N, out: Any) -> N:
+    """Copy `result` into the tensors of `out`."""
+    if not isinstance(out, Node) or out.batch_size != result.batch_size:
+        found = tuple(out.batch_size) if isinstance(out, Node) else describe(out)
+        raise ValueError(f"out= needs batch_size {tuple(result.batch_size)}, found {found}; make one with new_empty()")
+    write_rows(out, (), result)
+    return out  # type: ignore[return-value]
+
+
+def _operands(tensors: Any, out: Any) -> Any:
+    if not isinstance(tensors, (list, tuple)):
+        if isinstance(tensors, (dict, Ragged)):
+            raise ValueError("expected a sequence of containers, found a single one; put it in a list")
+        tensors = list(tensors)
+    if not tensors:
+        raise ValueError("expected at least one container, found none")
+    if not isinstance(tensors[0], Node) and not (isinstance(tensors[0], Ragged) and out is None):
+        raise ValueError(f"operand 0 is {describe(tensors[0])}, expected a BatchedDict; kb.collate takes plain dicts")
+    return tensors
+
+
+def cat(tensors: Sequence[Joinable], dim: Dim = 0, *, out: Joinable | None = None) -> Joinable:
+    """Concatenate containers along a batch dimension, like `torch.cat`, which calls this. `dim` may be a name.
+
+    >>> kb.cat([BatchedDict(x=[1, 2], id=["a", "b"]), BatchedDict(id=["c"], x=[3])]).to_dict()
+    {'x': tensor([1, 2, 3]), 'id': ['a', 'b', 'c']}
+    """
+    nodes = _operands(tensors, out)
+    if isinstance(nodes[0], Ragged):
+        return Ragged.cat(nodes, dim)  # type: ignore[arg-type, return-value]
+    position = nodes[0]._dim(dim)
+    result = zip_rows(nodes, (lambda group: torch.cat(group, position)) if position else torch.cat, 0, (), position)
+    return result if out is None else write_out(result, out)  # type: ignore[no-any-return]
+
+
+def stack(tensors: Sequence[Joinable], dim: Dim = 0, *, out: Joinable | None = None) -> Joinable:
+    """Stack containers along a new batch dimension, like `torch.stack`, which calls this. Constants become columns.
+
+    >>> steps = [BatchedDict(obs=torch.ones(4, 3)) for _ in range(10)]
+    >>> kb.stack(steps).batch_size, kb.stack(steps, 1).batch_size
+    (torch.Size([10, 4]), torch.Size([4, 10]))
+    """
+    nodes = _operands(tensors, out)
+    if isinstance(nodes[0], Ragged):
+        return Ragged.stack(nodes, dim)  # type: ignore[arg-type, return-value]
+    position = nodes[0]._dim(dim, 1)
+    fn: JoinFn = (lambda group: torch.stack(group, position)) if position else torch.stack
+    result = zip_rows(nodes, fn, 1, (*range(position), None), position)
+    return result if out is None else write_out(result, out)  # type: ignore[no-any-return]
+
+
+class Combine(Node):
+    __slots__ = ()
+
+    def _cut(self, sizes: list[int], dim: int) -> tuple[Self, ...]:
+        picks, start = [], 0
+        for size in sizes:
+            picks.append(slice(start, start + size))
+            start += size
+        return tuple(fan_rows(self, lambda t: t.split_with_sizes(sizes, dim), picks, dim, 0))
+
+    def split(self, split_size: int | Sequence[int], dim: Dim = 0) -> tuple[Self, ...]:
+        """Views of `split_size` rows each along `dim`, or of the listed sizes.
+
+        >>> [part["x"].tolist() for part in BatchedDict(x=range(5)).split(2)]
+        [[0, 1], [2, 3], [4]]
+        """
+        position = self._dim(dim)
+        rows = self.batch_size[position]
+        if isinstance(split_size, (list, tuple)):
+            sizes = [as_int(size) for size in split_size]
+            if sum(sizes) != rows or any([size < 0 for size in sizes]):
+                raise ValueError(f"split sizes must be non-negative and sum to {rows}, found {sizes}")
+            return self._cut(sizes, position)
+        step = as_int(split_size)
+        if step < 0 or (step == 0 and rows != 0):
+            raise ValueError(f"split_size must be positive, found {step}")
+        if rows == 0:
+            return self._cut([0], position)
+        return self._cut([step] * (rows // step) + ([rows % step] if rows % step else []), position)
+
+    def chunk(self, chunks: int, dim: Dim = 0) -> tuple[Self, ...]:
+        """At most `chunks` views of equal size along `dim`, the last possibly smaller."""
+        position, chunks = self._dim(dim), as_int(chunks)
+        rows = self.batch_size[position]
+        if chunks < 1:
+            raise ValueError(f"chunks must be positive, found {chunks}")
+        return self.split((rows + chunks - 1) // chunks, position) if rows else self._cut([0] * chunks, position)
+
+    def tensor_split(self, indices_or_sections: int | Sequence[int] | Tensor, dim: Dim = 0) -> tuple[Self, ...]:
+        """Exactly that many views of nearly equal size along `dim`, or views cut at the listed indices."""
+        position = self._dim(dim)
+        cuts = indices_or_sections.tolist() if isinstance(indices_or_sections, Tensor) else indices_or_sections
+        if isinstance(cuts, Sequence):
+            indices = [as_int(cut) for cut in cuts]
+            picks = [slice(start, stop) for start, stop in itertools.pairwise([0, *indices, None])]
+            return tuple(fan_rows(self, lambda t: t.tensor_split(indices, position), picks, position, 0))
+        rows, sections = self.batch_size[position], as_int(cuts)
+        if sections < 1:
+            raise ValueError(f"the number of sections must be positive, found {sections}")
+        return self._cut([(rows + sections - 1 - section) // sections for section in range(sections)], position)
+
+    def unbind(self, dim: Dim = 0) -> tuple[Self, ...]:
+        """A view of each row along `dim`.
+
+        >>> [row["id"] for row in BatchedDict(x=[1, 2], id=["a", "b"]).unbind()]
+        ['a', 'b']
+        """
+        position = self._dim(dim)
+        return tuple(fan_rows(self, lambda t: t.unbind(position), range(self.batch_size[position]), position, -1))

@@ -1,0 +1,60 @@
+"""Sending torch functions to the methods of the same name."""
+
+from typing import Any
+
+from keyedbatch._core.node import Node
+from keyedbatch._ops.combine import cat, stack, write_out
+from keyedbatch._ops.index import where
+from keyedbatch._ops.maths import Maths
+from keyedbatch._pointwise import Function, dispatch_pointwise
+from keyedbatch._private import name_of
+
+_SAME_NAME = """
+    index_select narrow masked_select masked_fill split chunk tensor_split unbind gather scatter take_along_dim
+    reshape flatten unflatten squeeze unsqueeze permute transpose movedim repeat_interleave flip roll numel
+    sum mean prod std var norm amax amin argmax argmin all any equal allclose clone detach
+"""
+_METHODS = {name: name for name in _SAME_NAME.split()} | {
+    "split_with_sizes": "split",
+    "swapaxes": "transpose",
+    "swapdims": "transpose",
+    "moveaxis": "movedim",
+    "broadcast_to": "expand",
+}
+# Torch's other names for arguments, and ours.
+_ARGUMENTS = {
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "split_size_or_sections": "split_size",
+    "split_sizes": "split_size",
+    "sections": "indices_or_sections",
+    "tensor_indices_or_sections": "indices_or_sections",
+}
+_ARGUMENTS_OF = {"tensor_split": {"indices": "indices_or_sections"}, "scatter": {"value": "src"}}
+
+
+def dispatch(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = name_of(func)
+    if kwargs:
+        own = _ARGUMENTS_OF.get(name, {})
+        kwargs = {own.get(key) or _ARGUMENTS.get(key, key): value for key, value in kwargs.items()}
+    if name in ("cat", "concat", "concatenate"):
+        return cat(*args, **kwargs)
+    if name == "stack":
+        return stack(*args, **kwargs)
+    if name == "where" and len(args) + len(kwargs) == 3 and "out" not in kwargs:
+        return where(*args, **kwargs)
+    if name in _METHODS:
+        if not args and "input" in kwargs:
+            args = (kwargs.pop("input"),)
+        if args and isinstance(args[0], Node):
+            out = kwargs.pop("out", None) if kwargs else None
+            result = getattr(args[0], _METHODS[name])(*args[1:], **kwargs)
+            return result if out is None else write_out(result, out)
+    else:
+        result = dispatch_pointwise(Maths, func, args, kwargs)
+        if result is not NotImplemented:
+            return result
+    raise TypeError(
+        f"{name}() does not take a BatchedDict here. Pass one of its leaves, or run it on each leaf with apply()"
+    )

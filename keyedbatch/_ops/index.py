@@ -1,0 +1,212 @@
+"""Reading and writing rows."""
+
+from operator import itemgetter
+from typing import Any, NoReturn, overload
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from keyedbatch._core.elementwise import align, pointwise
+from keyedbatch._core.engine import map_rows, zip_rows
+from keyedbatch._core.node import Node, no_batch
+from keyedbatch._core.take import flat_rows, in_range, is_readable, row_taker
+from keyedbatch._core.writes import write_rows
+from keyedbatch._ops.access import Access, holder
+from keyedbatch._rules.dims import Dim, as_int, widen
+from keyedbatch._rules.dtypes import NUMBERS, fill_value
+from keyedbatch._rules.errors import missing_key
+from keyedbatch._rules.indices import as_index_tensor, check_mask, resolve_index
+from keyedbatch._rules.keys import is_key
+
+_ALL = slice(None)
+
+
+def as_mask(mask: Any) -> Tensor:
+    tensor = mask if isinstance(mask, Tensor) else as_index_tensor(mask)
+    if tensor.dtype is not torch.bool:
+        raise ValueError(f"expected a mask of bools, found {tensor.dtype}; convert it with bool()")
+    return tensor
+
+
+class Index(Access):
+    __slots__ = ()
+
+    @overload
+    def __getitem__(self, index: str | tuple[str, ...], /) -> Any: ...
+    @overload
+    def __getitem__(self, index: object, /) -> Self: ...
+    def __getitem__(self, index: Any, /) -> Any:
+        """The value at a key or path, or the rows at any index that a tensor of shape `batch_size` accepts.
+
+        >>> b = BatchedDict(x=torch.arange(4), id=["a", "b", "c", "d"])
+        >>> b[1]["id"], b[2:]["id"], b[b["x"] % 2 == 0]["id"], b[[3, 0]]["x"]
+        ('b', ['c', 'd'], ['a', 'c'], tensor([3, 0]))
+        """
+        kind = type(index)
+        if kind is str:
+            if dict.__contains__(self, index):
+                return dict.__getitem__(self, index)
+            raise missing_key((index,), self)
+        if kind is int and self._ndim:
+            return map_rows(self, itemgetter(index), -1, (), index)
+        if kind is slice and self._ndim:
+            return map_rows(self, itemgetter(index), 0, (), index)
+        if kind is list:
+            index = as_index_tensor(index)
+        if isinstance(index, Tensor):
+            if 0 < index.ndim <= self._ndim and is_readable(index):
+                if index.dtype is torch.bool:
+                    return self._masked(index)
+                if index.dtype is torch.long and index.ndim == 1:
+                    try:
+                        return map_rows(self, row_taker(index, 1, itemgetter(index)), 0, (), index)
+                    except (IndexError, RuntimeError):  # A negative index, or an error that is worded better below.
+                        pass
+        elif is_key(index):
+            path = index if isinstance(index, tuple) else (index,)
+            return dict.__getitem__(holder(self, path), path[-1])
+        return self._indexed(index)
+
+    def _masked(self, mask: Tensor) -> Self:
+        ndim = mask.ndim
+        check_mask(mask, self.batch_size[:ndim])
+        if ndim == 1:
+            rows = mask.nonzero().view(-1)
+            return map_rows(self, row_taker(rows, 1, itemgetter(rows)), 0, (), rows)
+        taker = row_taker(mask.reshape(-1).nonzero().view(-1), ndim, itemgetter(mask))
+        return map_rows(self, taker, 1 - ndim, (None,))
+
+    def _resolve(self, index: Any) -> tuple[tuple[Any, ...], Any]:
+        try:
+            return resolve_index(index, self.batch_size)
+        except IndexError as error:
+            if self._ndim == 0 and str(error).startswith("too many"):
+                raise no_batch(self) from None
+            raise
+
+    def _indexed(self, index: Any) -> Self:
+        items, origin = self._resolve(index)
+        tensors = [item for item in items if isinstance(item, Tensor)]
+        fn: Any = lambda t: t[items]  # noqa: E731
+        if tensors and len(tensors) == len(items):
+            size = self.batch_size
+            if all([is_readable(item) and item.ndim and in_range(item, n) for item, n in zip(items, size)]):
+                try:
+                    fn = row_taker(flat_rows(items, size), len(items), fn)
+                except RuntimeError:
+                    raise IndexError(f"index shapes {[tuple(item.shape) for item in items]} do not broadcast") from None
+        devices = [item.device for item in tensors if not item.is_cpu]
+        return map_rows(self, fn, len(origin) - self._ndim, origin, None, devices[0] if devices else None)
+
+    def __setitem__(self, index: Any, value: Any, /) -> None:
+        """Store a value at a key or path, or write rows in place from a mapping with the same keys, or a number.
+
+        >>> b = BatchedDict(x=torch.zeros(3), id=["a", "b", "c"])
+        >>> b[0] = {"x": 7, "id": "z"}
+        >>> b["y"] = [1, 2, 3]
+        >>> b[1:] = -1
+        >>> b.to_dict()
+        {'x': tensor([ 7., -1., -1.]), 'id': ['z', 'b', 'c'], 'y': tensor([ 1, -1, -1])}
+        """
+        kind = type(index)
+        if (kind is int or kind is slice) and self._ndim:
+            write_rows(self, index, value)
+        elif is_key(index):
+            self._set(index, value)
+        else:
+            items, _ = self._resolve(index)
+            lone = len(items) == 1 and isinstance(items[0], Tensor) and items[0].dtype is torch.long
+            write_rows(self, items[0] if lone else items, value)
+
+    def __getitems__(self, indices: Any) -> NoReturn:
+        raise TypeError("len() of a BatchedDict counts its keys, so it is not a Dataset; give DataLoader b.rows()")
+
+    def index_select(self, dim: Dim, index: Tensor) -> Self:
+        """The rows at `index` along `dim`."""
+        position, index = self._dim(dim), as_index_tensor(index)
+        if index.ndim > 1 or index.dtype is torch.bool:
+            raise IndexError(
+                f"expected a 1-D index of integers, found {index.dtype} {tuple(index.shape)}; use b[index]"
+            )
+        readable = is_readable(index)
+        if readable:
+            self._check_range(index, position)
+        pick = index if readable and position == 0 and index.ndim else None
+        return map_rows(self, lambda t: t.index_select(position, index), 0, (), pick, index.device)
+
+    def _check_range(self, index: Tensor, dim: int) -> None:
+        length = self.batch_size[dim]
+        if not in_range(index, length):
+            wrong = index[(index < 0) | (index >= length)][0]
+            raise IndexError(f"index {wrong} is out of range for dim {dim}: expected 0 to {length - 1}")
+
+    def narrow(self, dim: Dim, start: int, length: int) -> Self:
+        """A view of `length` rows from `start` along `dim`."""
+        position, start, length = self._dim(dim), as_int(start), as_int(length)
+        rows = self.batch_size[position]
+        first = start + rows if start < 0 else start
+        if first < 0 or length < 0 or first + length > rows:
+            raise IndexError(f"start {start} and length {length} are out of range for dim {position}, of size {rows}")
+        pick = slice(first, first + length)
+        index = (_ALL,) * position + (pick,) if position else pick
+        return map_rows(self, itemgetter(index), 0, (), None if position else pick)
+
+    def masked_select(self, mask: Tensor) -> Self:
+        """The rows where `mask`, broadcast against the batch size, is True, in one batch dimension."""
+        node, mask = align([self, as_mask(mask)])
+        return node[mask.expand(node.batch_size)]  # type: ignore[no-any-return]
+
+    def masked_fill(self, mask: Tensor, value: complex) -> Self:
+        """A copy with `value` throughout the rows where `mask` is True. Columns and constants pass through.
+
+        >>> BatchedDict(x=torch.ones(2, 2)).masked_fill(torch.tensor([True, False]), 0)["x"]
+        tensor([[0., 0.],
+                [1., 1.]])
+        """
+
+        def fill(tensor: Tensor, rows: Tensor) -> Tensor:
+            return tensor.masked_fill(rows, value if isinstance(value, Tensor) else fill_value(value, tensor.dtype))
+
+        return pointwise(self, fill, (self, as_mask(mask)), {})
+
+    def where(self, condition: Any, other: Any) -> Self:
+        """Our rows where `condition` is True, and those of `other`, a container or a number, elsewhere.
+
+        A container of masks as `condition` chooses element by element.
+
+        >>> a, b = BatchedDict(x=[1, 2], id=["a", "b"]), BatchedDict(x=[8, 9], id=["y", "z"])
+        >>> torch.where(torch.tensor([True, False]), a, b).to_dict()
+        {'x': tensor([1, 9]), 'id': ['a', 'z']}
+        """
+        return where(condition, self, other)  # type: ignore[no-any-return]
+
+
+def where(condition: Any, input: Any, other: Any) -> Any:
+    condition = condition if isinstance(condition, Node) else as_mask(condition)
+    if isinstance(condition, Tensor) and isinstance(input, Node) and isinstance(other, Node):
+        first, second, rows = align([input, other, condition])
+        device = None if rows.ndim == 0 else rows.device
+
+        def choose(pair: Any) -> Tensor:
+            a, b = pair
+            if not isinstance(b, Tensor) or a.shape != b.shape:
+                raise ValueError(f"expected shape {tuple(a.shape)} in both operands, found {tuple(b.shape)}")
+            return torch.where(widen(rows, a.ndim, rows.ndim), a, b)
+
+        return zip_rows([first, second], choose, device=device)
+
+    def select(a: Any, b: Any, mask: Tensor) -> Tensor:
+        # A number takes the leaf's dtype if it fits, so that masks and ids stay what they are.
+        if isinstance(b, NUMBERS) and isinstance(a, Tensor):
+            b = _like(b, a)
+        elif isinstance(a, NUMBERS) and isinstance(b, Tensor):
+            a = _like(a, b)
+        return torch.where(mask, a, b)
+
+    operands = (input, other, condition)
+    return pointwise(next(x for x in operands if isinstance(x, Node)), select, operands, {})
+
+
+def _like(number: Any, tensor: Tensor) -> Tensor:
+    return tensor.new_full((), fill_value(number, tensor.dtype))

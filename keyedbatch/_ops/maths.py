@@ -1,0 +1,126 @@
+"""Pointwise maths on containers, and comparing them as wholes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from keyedbatch._core import columns
+from keyedbatch._core.elementwise import pointwise
+from keyedbatch._core.engine import describe
+from keyedbatch._core.entry import as_leaf
+from keyedbatch._core.node import SHAPED, Node
+from keyedbatch._core.writes import pointwise_in_place
+from keyedbatch._ops.combine import write_out
+from keyedbatch._pointwise import Function, Pointwise
+from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._rules.dtypes import NUMBERS
+from keyedbatch._rules.errors import show
+from keyedbatch._rules.keys import Path
+
+# Says how two tensors differ, or returns None if they do not.
+Compare = Callable[[Tensor, Tensor], str | None]
+
+
+def _difference(ours: Any, theirs: Any, compare: Compare, path: Path = ()) -> str | None:
+    """Describe the first difference between two containers, or between two of their values."""
+    found: str | None
+    if isinstance(ours, Node) and isinstance(theirs, Mapping):
+        if isinstance(theirs, Node) and ours.batch_size != theirs.batch_size:
+            found = f"batch sizes {tuple(ours.batch_size)} and {tuple(theirs.batch_size)} differ"
+        elif set(ours) != set(theirs.keys()):
+            found = f"keys {sorted(set(ours) ^ set(theirs.keys()), key=str)} are in only one of them"
+        else:
+            for key, value in dict.items(ours):
+                other = theirs[key]
+                if isinstance(value, Tensor) and not isinstance(theirs, Node) and not isinstance(other, Mapping):
+                    try:
+                        other = as_leaf(other)
+                    except ValueError:  # Such as uneven lists, which equal no tensor.
+                        other = None
+                found = _difference(value, other, compare, (*path, key))
+                if found is not None:
+                    return found
+            return None
+    elif isinstance(ours, Tensor) and isinstance(theirs, Tensor):
+        found = compare(ours, theirs)
+    elif isinstance(ours, Ragged) and isinstance(theirs, Ragged):
+        a, b = ours._lower(0).lengths, theirs._lower(0).lengths
+        alike = len(a) == len(b) and all(torch.equal(x, y.to(x.device)) for x, y in zip(a, b))
+        found = compare(ours.values, theirs.values) if alike else "the lengths differ"
+    elif isinstance(ours, SHAPED) or isinstance(theirs, SHAPED):
+        found = f"one is {describe(ours)} and the other {describe(theirs)}"
+    else:
+        found = None if columns.same(ours, theirs) else f"{ours!r:.80} and {theirs!r:.80} differ"
+    return f"key {show(path)}: {found}" if found is not None and path else found
+
+
+def assert_close(actual: Mapping[str, Any], expected: Mapping[str, Any], **options: Any) -> None:
+    """Raise `AssertionError`, naming the key, unless batch sizes and keys agree and all leaves are close.
+
+    One of the two may be a plain mapping. `options`, such as `rtol` and `atol`, go to `torch.testing.assert_close`.
+
+    >>> kb.assert_close(BatchedDict(x=[0.1]) * 3, {"x": [0.3]})
+    """
+    swapped = not isinstance(actual, Node)
+    if swapped and not isinstance(expected, Node):
+        raise TypeError("assert_close needs a BatchedDict; for tensors, use torch.testing.assert_close")
+
+    def compare(a: Tensor, b: Tensor) -> str | None:
+        try:
+            torch.testing.assert_close(*((b, a) if swapped else (a, b)), **options)
+        except AssertionError as error:
+            return str(error)
+        return None
+
+    found = _difference(*((expected, actual) if swapped else (actual, expected)), compare)
+    if found is not None:
+        raise AssertionError(found)
+
+
+class Maths(Pointwise, Node):
+    __slots__ = ()
+
+    def _pointwise(self, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
+        if "out" not in kwargs:
+            return pointwise(self, fn, args, kwargs)
+        result = pointwise(self, fn, args, {name: value for name, value in kwargs.items() if name != "out"})
+        return result if kwargs["out"] is None else write_out(result, kwargs["out"])
+
+    def _pointwise_in_place(self, fn: Function, fn_: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        pointwise_in_place(self, fn, fn_, args, kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        """One bool: whether batch sizes, keys and all leaves are equal. `eq` compares elements."""
+        if isinstance(other, (Tensor, np.ndarray, *NUMBERS)):
+            raise TypeError("== compares two containers as wholes; use eq() or ne() to compare elements")
+        return self.equal(other) if isinstance(other, Mapping) else NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else not equal
+
+    def equal(self, other: Mapping[str, Any]) -> bool:
+        """The same as `==`."""
+        return _difference(self, other, lambda a, b: None if a is b or torch.equal(a, b.to(a.device)) else "") is None
+
+    def allclose(
+        self, other: Mapping[str, Any], rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> bool:
+        """Whether batch sizes, keys, shapes, columns and constants are equal, and all tensors are close.
+
+        >>> b = BatchedDict(x=[0.1, 0.2])
+        >>> b == b + 1e-7, b.allclose(b + 1e-7)
+        (False, True)
+        """
+        if not isinstance(other, Mapping):
+            raise TypeError("allclose compares two containers; use isclose(other).all() for a tensor")
+
+        def compare(a: Tensor, b: Tensor) -> str | None:
+            dtype = torch.promote_types(a.dtype, b.dtype)
+            return None if a.shape == b.shape and a.to(dtype).allclose(b.to(dtype), rtol, atol, equal_nan) else ""
+
+        return _difference(self, other, compare) is None

@@ -1,0 +1,172 @@
+"""Reductions: over batch dimensions, over each leaf whole, or over all leaves together."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, TypeVar, cast, overload
+
+import torch
+from torch import Tensor
+
+from keyedbatch._core.engine import describe, map_tensors
+from keyedbatch._core.node import Node, leaves_of, no_batch
+from keyedbatch._ops.shape import Shapes
+from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._rules.dims import Dims, Shape
+from keyedbatch._rules.errors import locate
+
+T_co = TypeVar("T_co", covariant=True)
+T = TypeVar("T")
+
+
+class _Bound(Protocol[T_co]):
+    @overload
+    def __call__(self, *args: Any, reduce: Literal[True], **options: Any) -> Tensor: ...
+    @overload
+    def __call__(self, dim: Dims | None = None, keepdim: bool = False, **options: Any) -> T_co: ...
+
+
+class _Reduction(Protocol):
+    """Tells type checkers what a method made by `_reduction` returns."""
+
+    def __get__(self, instance: T, owner: Any = None, /) -> _Bound[T]: ...
+
+
+def _reduction(fn: Callable[..., Tensor], what: str) -> _Reduction:
+    def method(
+        self: "Reduce", dim: Dims | None = None, keepdim: bool = False, *, reduce: bool = False, **options: Any
+    ) -> Any:
+        return self._reduce(fn, dim, keepdim, reduce, options)
+
+    method.__name__ = method.__qualname__ = fn.__name__
+    method.__doc__ = f"The {what} over a batch `dim`, of each leaf whole, or with `reduce=True` over all leaves."
+    return cast(_Reduction, method)
+
+
+def _values(leaf: Any) -> Any:
+    return leaf.values if isinstance(leaf, Ragged) else leaf
+
+
+def _ones(scalar: Tensor, like: Tensor | Ragged) -> Tensor:
+    return scalar.view([1] * like.ndim)
+
+
+def _refuse_rows(node: Node, kinds: Any) -> None:
+    for key, value in dict.items(node):
+        try:
+            if isinstance(value, Node):
+                _refuse_rows(value, kinds)
+            elif node._ndim and isinstance(value, kinds):
+                raise ValueError(f"{describe(value)} cannot be reduced over its rows; exclude() it first")
+        except ValueError as error:
+            raise locate(error, key) from None
+
+
+class Reduce(Shapes):
+    __slots__ = ()
+
+    def _reduce(
+        self, fn: Callable[..., Tensor], dim: Dims | None, keepdim: bool, reduce: bool, options: dict[str, Any]
+    ) -> Any:
+        _refuse_rows(self, list if dim is None else (list, Ragged))
+        if dim is None:
+            if reduce:
+                return fn(self._side_by_side(0), **options).view([1] * (self._ndim if keepdim else 0))
+            if keepdim:
+                return map_tensors(self, lambda t: _ones(fn(_values(t), **options), t), lambda old: (1,) * len(old), ())
+            return map_tensors(self, lambda t: fn(_values(t), **options), lambda old: (), None)
+        dims = self._dims(dim) or list(range(self._ndim))
+        if not dims:
+            raise no_batch(self)
+        size = self.batch_size
+        kept = [d for d in range(len(size)) if d not in dims]
+        shape = [1 if d in dims else n for d, n in enumerate(size)] if keepdim else [size[d] for d in kept]
+        if reduce:
+            return fn(self._permute(kept + dims)._side_by_side(len(kept)), dim=-1, **options).view(shape)
+        target = dims[0] if len(dims) == 1 else dims
+
+        def resize(old: Shape) -> Shape:
+            return (*shape, *old[len(size) :])
+
+        return map_tensors(
+            self, lambda t: fn(t, dim=target, keepdim=keepdim, **options), resize, () if keepdim else kept
+        )
+
+    def _side_by_side(self, ndim: int) -> Tensor:
+        """All elements of all leaves along one last dimension, after the first `ndim`."""
+        tensors = [_values(leaf) for _, leaf in leaves_of(self)]
+        tensors = [t.reshape(*t.shape[:ndim], math.prod(t.shape[ndim:])) for t in tensors if isinstance(t, Tensor)]
+        if not tensors:
+            return torch.zeros(*self.batch_size[:ndim], 0)
+        if any([t.dtype is not tensors[0].dtype for t in tensors]):  # Half precision would round integers.
+            tensors = [t.float() if t.dtype in (torch.float16, torch.bfloat16) else t for t in tensors]
+        return torch.cat(tensors, -1)
+
+    sum = _reduction(torch.sum, "sum")
+    mean = _reduction(torch.mean, "mean")
+    prod = _reduction(torch.prod, "product")
+    amax = _reduction(torch.amax, "maximum")
+    amin = _reduction(torch.amin, "minimum")
+    argmax = _reduction(torch.argmax, "position of the maximum")
+    argmin = _reduction(torch.argmin, "position of the minimum")
+
+    def std(
+        self,
+        dim: Dims | None = None,
+        unbiased: bool | None = None,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+        reduce: bool = False,
+    ) -> Any:
+        """The standard deviation over a batch `dim`, of each leaf whole, or with `reduce=True` over all leaves."""
+        return self._reduce(torch.std, dim, keepdim, reduce, _correction(unbiased, correction))
+
+    def var(
+        self,
+        dim: Dims | None = None,
+        unbiased: bool | None = None,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+        reduce: bool = False,
+    ) -> Any:
+        """The variance over a batch `dim`, of each leaf whole, or with `reduce=True` over all leaves."""
+        return self._reduce(torch.var, dim, keepdim, reduce, _correction(unbiased, correction))
+
+    def norm(
+        self,
+        p: float | str | None = 2,
+        dim: Dims | None = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: bool = False,
+    ) -> Any:
+        """The vector `p`-norm over a batch `dim`, of each leaf whole, or with `reduce=True` over all leaves.
+
+        >>> BatchedDict(a=[3.0], b=[4.0]).norm(reduce=True)
+        tensor(5.)
+        """
+        options = {"ord": 2 if p is None or p == "fro" else p, "dtype": dtype}
+        return self._reduce(torch.linalg.vector_norm, dim, keepdim, reduce, options)
+
+    def all(self, dim: Dims | None = None, keepdim: bool = False, *, reduce: bool = False) -> Any:
+        """Whether all elements are true: one bool, or over a batch `dim`, or with `reduce=True` as a tensor.
+
+        >>> b = BatchedDict(x=[[1, 2], [3, 0]], batch_dims=2)
+        >>> b.all(), b.all(1)["x"]
+        (False, tensor([ True, False]))
+        """
+        result = self._reduce(torch.all, dim, keepdim, reduce, {})
+        return bool(result._side_by_side(0).all()) if dim is None and not (reduce or keepdim) else result
+
+    def any(self, dim: Dims | None = None, keepdim: bool = False, *, reduce: bool = False) -> Any:
+        """Whether any element is true: one bool, or over a batch `dim`, or with `reduce=True` as a tensor."""
+        result = self._reduce(torch.any, dim, keepdim, reduce, {})
+        return bool(result._side_by_side(0).any()) if dim is None and not (reduce or keepdim) else result
+
+
+def _correction(unbiased: bool | None, correction: float | None) -> dict[str, Any]:
+    if unbiased is not None and correction is not None:
+        raise ValueError("pass either unbiased= or correction=")
+    return {"correction": (1 if unbiased is None else int(unbiased)) if correction is None else correction}

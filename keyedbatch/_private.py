@@ -1,0 +1,61 @@
+"""Every private torch API that the package uses. `tests/test_private.py` checks each of them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+__all__ = ["base_of", "default_collate_fn_map", "is_eager", "name_of", "pytree", "require", "traced_operator"]
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _run_while_tracing(fn: F) -> F:
+    """What `torch.compiler.assume_constant_result` does, without the second that it takes to import Dynamo."""
+    fn.__dict__["_dynamo_marked_constant"] = True
+    return fn
+
+
+def is_eager() -> bool:
+    """Whether tensors have values and memory of their own: outside compile, export and `torch.func` transforms."""
+    return not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Raise unless `condition` holds. A compiled graph checks it each time it runs."""
+    if torch.compiler.is_compiling():
+        torch._assert_async(condition, message)
+    elif not condition.is_meta and not condition:
+        raise ValueError(message)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that `tensor` is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+@_run_while_tracing
+def name_of(func: Callable[..., Any]) -> str:
+    """Dynamo cannot trace `__name__` of a Tensor method."""
+    return func.__name__
+
+
+@_run_while_tracing
+def traced_operator() -> str | None:
+    """The name of the Python operator that Dynamo is dispatching: "" for a plain call, None if it cannot be told.
+
+    Dynamo sends `b += t`, `b + t` and `t + b` to `__torch_function__` as the same call, `Tensor.add(t, b)`. It runs
+    this function while it traces, so the operator can be read from its stack.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "dispatch_torch_function":
+        frame = frame.f_back
+    if frame is None or frame.f_back is None:
+        return None
+    builtin = getattr(frame.f_back.f_locals.get("self"), "fn", None)
+    return builtin.__name__ if builtin is not None and builtin.__module__ == "_operator" else ""

@@ -1,0 +1,1 @@
+"""Uneven data: nested lists to tensors, padding and `Ragged`. Knows no container."""

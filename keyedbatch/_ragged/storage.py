@@ -1,0 +1,177 @@
+"""Flat values with a tensor of lengths per level, and the moves of whole rows among them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from keyedbatch._private import is_eager, require
+from keyedbatch._ragged.levels import merged, offsets_of, ranges
+from keyedbatch._ragged.parse import promote
+from keyedbatch._rules.dims import Names, Shape
+from keyedbatch._rules.dtypes import cast
+
+
+class Storage:
+    """The state of a `Ragged`. The first level has the batch's shape, and the others are flat.
+
+    Between the steps of an operation the batch's shape may be `()`. `_settle` turns that into what users see.
+    """
+
+    __slots__ = ("_levels", "_names", "_offsets", "_values")
+    _values: Tensor
+    _levels: tuple[Tensor, ...]
+    _names: Names
+    _offsets: tuple[Tensor, ...] | None  # A cache, so that taking a few rows does not cost all of them.
+
+    @classmethod
+    def _make(cls, values: Tensor, levels: Sequence[Tensor], names: Names = None) -> Self:
+        result = object.__new__(cls)
+        result._values, result._levels, result._names, result._offsets = values, tuple(levels), names, None
+        return result
+
+    def _become(self, other: "Storage") -> None:
+        self._values, self._levels, self._offsets = other._values, other._levels, other._offsets
+
+    @property
+    def offsets(self) -> tuple[Tensor, ...]:
+        """For each ragged level, where its runs start, followed by where the last one ends."""
+        if not is_eager():
+            return tuple([offsets_of(level) for level in self._levels])
+        if self._offsets is None:
+            with torch.inference_mode(False):
+                self._offsets = tuple([offsets_of(level) for level in self._levels])
+        return self._offsets
+
+    def _map(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        """The same structure on `fn(values)`, following it to its device."""
+        values = fn(self._values)
+        if values.device != self._values.device:
+            return self._make(values, [level.to(values.device) for level in self._levels], self._names)
+        return self._make(values, self._levels, self._names)
+
+    def _settle(self) -> Any:
+        """A single row is a tensor, or has a level less."""
+        if self._levels[0].ndim:
+            return self
+        return self._make(self._values, self._levels[1:], self._names) if self._levels[1:] else self._values
+
+    def _lower(self, ndim: int) -> Self:
+        """The same data with `ndim` batch dimensions; the others become levels of equal lengths."""
+        first = self._levels[0]
+        if first.ndim == ndim:
+            return self
+        added = [first.new_full(first.shape[:dim], first.shape[dim]) for dim in range(ndim, first.ndim)]
+        rest = [level.reshape(-1) for level in (*added[1:], first)]
+        return self._make(self._values, [added[0], *rest, *self._levels[1:]], self._names)
+
+    def _fit(self, size: Shape) -> Self:
+        """The same data with a batch shape that starts with `size`; levels of equal lengths can supply dimensions."""
+        levels = self._levels
+        while levels[0].ndim < len(size) and len(levels) > 1 and levels[0].shape == size[: levels[0].ndim]:
+            length = size[levels[0].ndim]
+            require((levels[0] == length).all(), "a Ragged is uneven within the batch dimensions; use fewer of them")
+            levels = (levels[1].view(*levels[0].shape, length), *levels[2:])
+        if levels[0].shape[: len(size)] != size:
+            raise ValueError(f"expected rows of shape {tuple(size)}, found a Ragged with {tuple(levels[0].shape)}")
+        return self if levels is self._levels else self._make(self._values, levels, self._names)
+
+    def _names_for(self, ndim: int) -> Names:
+        """Our names once the batch has `ndim` dimensions."""
+        old = self._levels[0].ndim
+        return self._names and (self._names if old == ndim == 1 else (None,) * ndim + self._names[old:])
+
+    def _numbers(self, start: int = 0, device: torch.device | None = None) -> Tensor:
+        """Each row's flat position, in the batch's shape."""
+        return torch.arange(start, start + self._levels[0].numel(), device=device).view(self._levels[0].shape)
+
+    def _take(self, rows: Tensor) -> Self:
+        """The rows at these flat positions, arranged in the shape of `rows`."""
+        picks = rows.reshape(-1).to(self._values.device)
+        levels = []
+        for level, offsets in zip(self._levels, self.offsets):
+            levels.append(level.reshape(-1).index_select(0, picks))
+            picks = ranges(offsets.index_select(0, picks), levels[-1])
+        levels[0] = levels[0].view(rows.shape)
+        return self._make(self._values.index_select(0, picks), levels, self._names_for(rows.ndim))
+
+    def _narrow(self, start: int, stop: int) -> Self:
+        """A view of some consecutive rows of a flat batch."""
+        levels = []
+        for level, offsets in zip(self._levels, self.offsets):
+            levels.append(level[start:stop])
+            start, stop = int(offsets[start]), int(offsets[stop])
+        return self._make(self._values[start:stop], levels, self._names)
+
+    def _blank(self, ndim: int, size: Shape) -> Any:
+        """Empty rows in the shape `size`, which replaces our first `ndim` batch dimensions."""
+        lowered = self._lower(ndim)
+        levels = [level.new_zeros(0 if number else size) for number, level in enumerate(lowered._levels)]
+        values = self._values.new_zeros(0, *self._values.shape[1:])
+        return self._make(values, levels, lowered._names_for(len(size)))._settle()
+
+    def _per_value(self, rows: Tensor) -> Tensor:
+        """Repeat a tensor's rows, which broadcast to our batch, once for each of our values in them."""
+        shape = self._levels[0].shape
+        features = rows.shape[len(shape) :]
+        flat = rows.expand((*shape, *features)).reshape(self._levels[0].numel(), *features)
+        return flat.repeat_interleave(merged(self._levels).reshape(-1), 0, output_size=self._values.shape[0])
+
+    def _check_lengths(self, other: "Storage") -> None:
+        """Refuse an operand whose values do not pair with ours one to one."""
+        message = "Ragged operands have different lengths; pad them, or use with_values()"
+        if len(self._levels) != len(other._levels) or self._levels[0].shape != other._levels[0].shape:
+            raise ValueError(message)
+        for ours, theirs in zip(self._levels, other._levels):
+            if ours is not theirs:
+                if not torch.compiler.is_compiling() and ours.shape != theirs.shape:
+                    raise ValueError(message)
+                require((ours == theirs).all(), message)
+
+    @classmethod
+    def _join(cls, parts: Sequence["Storage"], join: Callable[[list[Tensor]], Tensor]) -> Self:
+        """The rows of `parts`, one part after another. `join` makes the first level from theirs."""
+        depth = max([len(part._levels) for part in parts])
+        for part in parts:
+            # Rows that hold nothing cannot show how deep they are.
+            if len(part._levels) != depth and part._values.shape[0]:
+                raise ValueError(f"expected {depth} ragged levels in every operand, found {len(part._levels)}")
+        levels = [join([part._levels[0] for part in parts])]
+        for level in range(1, depth):
+            levels.append(torch.cat([part._levels[level] for part in parts if level < len(part._levels)]))
+        values = [part._values for part in parts]
+        joined = torch.cat(values if torch.compiler.is_compiling() else promote(values, None))
+        deepest = next(part for part in parts if len(part._levels) == depth)
+        return cls._make(joined, levels, deepest._names_for(levels[0].ndim))
+
+    @classmethod
+    def _combine(
+        cls, parts: Sequence["Storage"], fn: Callable[[list[Tensor]], Tensor], device: torch.device | None = None
+    ) -> Self:
+        """Run `fn`, which picks rows from several tensors, on the rows of `parts`."""
+        numbers, start = [], 0
+        for part in parts:
+            numbers.append(part._numbers(start, device))
+            start += part._levels[0].numel()
+        rows = fn(numbers)
+        return cls._join(parts, lambda levels: torch.cat([level.reshape(-1) for level in levels]))._take(rows)
+
+    def _assigned(self, index: tuple[Any, ...], ndim: int, rows: Any) -> Self:
+        """A copy with `rows` at `index`, where they have `ndim` batch dimensions."""
+        if isinstance(rows, Tensor) and rows.ndim > ndim:
+            rows = self._make(
+                rows.flatten(0, ndim), [rows.new_full(rows.shape[:ndim], rows.shape[ndim], dtype=torch.long)]
+            )
+        if not isinstance(rows, Storage) or rows._levels[0].ndim < ndim:
+            raise ValueError(f"expected a Ragged with {ndim} batch dimensions, found {type(rows).__name__}")
+        rows = rows._lower(ndim)._map(lambda values: cast(values, self._values.dtype).to(self._values.device))
+        if len(rows._levels) > len(self._levels):
+            raise ValueError(f"expected rows with {len(self._levels)} ragged levels, found {len(rows._levels)}")
+
+        def overwrite(numbers: list[Tensor]) -> Tensor:
+            numbers[0][index] = numbers[1]
+            return numbers[0]
+
+        return self._combine([self, rows], overwrite, self._values.device)

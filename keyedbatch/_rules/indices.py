@@ -1,0 +1,112 @@
+"""Read a tensor-style index against a batch size."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyedbatch._rules.dims import Origin, Shape, as_int
+
+
+def as_index_tensor(index: Any) -> Tensor:
+    """Convert a list, range or array to a tensor of integers or bools."""
+    if not isinstance(index, Tensor):
+        if isinstance(index, range):
+            return torch.arange(index.start, index.start + len(index) * index.step, index.step)
+        if isinstance(index, (list, tuple)) and len(index) == 0:
+            return torch.zeros(0, dtype=torch.long)
+        try:
+            index = torch.tensor(index) if torch.compiler.is_compiling() else torch.from_numpy(_as_array(index))
+        except (TypeError, ValueError):
+            raise IndexError(
+                f"cannot index with {index!r:.80}: expected integers or bools. To pick several keys, use select()"
+            ) from None
+    if index.dtype is torch.long or index.dtype is torch.bool:
+        return index  # type: ignore[no-any-return]
+    if index.is_floating_point() or index.is_complex() or index.dtype is torch.uint8:
+        raise IndexError(f"an index holds integers or bools, found {index.dtype}; convert it with long() or bool()")
+    return index.long()  # type: ignore[no-any-return]
+
+
+def _as_array(index: Any) -> Any:
+    array = np.array(index)
+    return array.astype(np.int64) if array.dtype.kind == "u" else array
+
+
+def _convert(item: Any) -> Any:
+    if item is None or item is Ellipsis or isinstance(item, (slice, bool)):
+        return item
+    if isinstance(item, (Tensor, list, tuple, range, np.ndarray, np.bool_)):
+        return as_index_tensor(item)
+    try:
+        return as_int(item)
+    except TypeError:
+        raise IndexError(
+            f"cannot index with {item!r:.80}: expected an int, slice, None, ..., list, array or tensor. "
+            "Keys and rows are indexed in separate steps, as in b['obs'][0]"
+        ) from None
+
+
+def _consumed(item: Any) -> int:
+    if isinstance(item, Tensor):
+        return item.ndim if item.dtype is torch.bool else 1
+    return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
+
+
+def check_mask(mask: Tensor, size: Sequence[int]) -> None:
+    if mask.shape != size:
+        raise IndexError(
+            f"expected a mask of shape {tuple(size)}, the dimensions it indexes, found {tuple(mask.shape)}"
+        )
+
+
+def resolve_index(index: Any, size: Shape) -> tuple[tuple[Any, ...], Origin]:
+    """Return an index that means the same on any tensor whose shape starts with `size`, and the result's origin.
+
+    The origin has one entry per batch dimension. Masks become integer tensors here, once for all leaves.
+    """
+    items = [_convert(item) for item in (index if isinstance(index, tuple) else (index,))]
+    free = len(size) - sum([_consumed(item) for item in items])
+    if free < 0:
+        raise IndexError(
+            f"too many indices for batch_size {tuple(size)}: found {len(size) - free}. Indices count batch "
+            "dimensions only; reach the others with apply() or with_batch_dims()"
+        )
+    if sum([item is Ellipsis for item in items]) > 1:
+        raise IndexError("an index can hold only one '...'")
+
+    old = list(range(len(size)))
+    resolved: list[Any] = []
+    kept: list[int | None] = []
+    # One entry per tensor or bool index: where it stands among the result's dimensions, its rank and its dim.
+    picks: list[tuple[int, int, int | None]] = []
+    dim = 0
+    for item in items:
+        count = free if item is Ellipsis else _consumed(item)
+        if item is Ellipsis or isinstance(item, slice):
+            resolved += [slice(None) if item is Ellipsis else item] * count
+            kept += old[dim : dim + count]
+        elif isinstance(item, Tensor) and item.dtype is torch.bool and count:
+            check_mask(item, size[dim : dim + count])
+            resolved += item.nonzero().unbind(1)
+            picks.append((len(kept), 1, old[dim] if count == 1 else None))
+        else:
+            resolved.append(item)
+            if item is None:
+                kept.append(None)
+            elif count == 0:
+                picks.append((len(kept), 1, None))
+            elif isinstance(item, Tensor) and item.ndim:
+                picks.append((len(kept), item.ndim, old[dim]))
+        dim += count
+    kept += old[dim:]
+
+    if picks:
+        position, _, source = picks[0]
+        rank = max([pick[1] for pick in picks])
+        if picks[-1][0] != position:  # Tensor indices that a slice separates put their dimensions first.
+            position = 0
+        kept = kept[:position] + ([source] if len(picks) == rank == 1 else [None] * rank) + kept[position:]
+    return tuple(resolved), kept

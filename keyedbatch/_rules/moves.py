@@ -1,0 +1,68 @@
+"""What `to` does to one tensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_RANK_OF_FORMAT = {torch.channels_last: 4, torch.channels_last_3d: 5}
+
+
+def mover(
+    args: tuple[Any, ...], kwargs: dict[str, Any], *, spare_integers: bool
+) -> tuple[Callable[[Tensor], Tensor], bool]:
+    """Return what `to(*args, **kwargs)` does to one tensor, and whether it names a device."""
+    given: dict[str, Any] = {}
+    for arg in args:
+        if isinstance(arg, Tensor):
+            given["device"], given["dtype"] = arg.device, arg.dtype
+        elif isinstance(arg, bool):
+            given["copy" if "non_blocking" in given else "non_blocking"] = arg
+        else:
+            given["dtype" if isinstance(arg, torch.dtype) or "device" in given else "device"] = arg
+    return _mover(spare_integers, **given, **kwargs), given.get("device", kwargs.get("device")) is not None
+
+
+def _mover(
+    spare_integers: bool,
+    device: Any = None,
+    dtype: torch.dtype | None = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> Callable[[Tensor], Tensor]:
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"expected a torch.dtype, found {dtype!r}")
+    device = None if device is None else torch.device(device)
+    spare = spare_integers and dtype is not None and (dtype.is_floating_point or dtype.is_complex)
+
+    def move(tensor: Tensor) -> Tensor:
+        own = tensor.dtype
+        target = (
+            own
+            if dtype is None or (spare and not (own.is_floating_point or (own.is_complex and dtype.is_complex)))
+            else dtype
+        )
+        if memory_format is None or _RANK_OF_FORMAT.get(memory_format, tensor.ndim) != tensor.ndim:
+            if target is own and not copy and (device is None or tensor.device == device):
+                return tensor
+            return tensor.to(device, target, non_blocking, copy)
+        return tensor.to(device, target, non_blocking, copy, memory_format=memory_format)
+
+    return move
+
+
+def once(move: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Make a leaf that is stored under two keys arrive as one."""
+    if torch.compiler.is_compiling():
+        return move
+    moved: dict[int, Any] = {}
+
+    def move_once(leaf: Any) -> Any:
+        key = id(leaf)
+        if key not in moved:
+            moved[key] = move(leaf)
+        return moved[key]
+
+    return move_once
