@@ -13,6 +13,8 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def _names_and_seed(doctest_namespace):
+def _names_and_seed(doctest_namespace, request):
+    if isinstance(request.node, pytest.DoctestItem):
+        doctest_namespace["folder"] = request.getfixturevalue("tmp_path")
     doctest_namespace.update(torch=torch, kb=kb, BatchedDict=kb.BatchedDict)
     torch.manual_seed(0)

@@ -1,13 +1,13 @@
 """`BatchedDict`: the mixins put together, and what happens when it is subclassed."""
 
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from typing_extensions import Format, Self, get_annotations
 
 from keyedbatch._core.node import Node
 from keyedbatch._data.rows import Batches
-from keyedbatch._interop import pytrees
+from keyedbatch._interop import pickling, pytrees
 from keyedbatch._ops.cast import Cast
 from keyedbatch._ops.combine import Combine
 from keyedbatch._ops.dispatch import dispatch
@@ -65,6 +65,12 @@ class BatchedDict(Maths, Batches, Gather, Combine, Reduce, Keys, Cast, Display):
     ) -> Any:
         return dispatch(func, args, kwargs or {})
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return pickling.reduce(self, protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return pickling.deep_copy(self, memo)  # type: ignore[no-any-return]
+
     @classmethod
     def from_module(cls, module: torch.nn.Module) -> Self:
         """A module's parameters and buffers, nested as its submodules are, with batch size `()`.
@@ -119,6 +125,7 @@ def _prepare(cls: type[BatchedDict]) -> None:
     cls._classes = (*classes, *classes[-1:] * (_MAX_RANK - _MAX_RANK_CLASS))
     for variant in classes[1:]:
         pytrees.register(variant)
+        pickling.register(variant)
 
 
 Node._plain = BatchedDict

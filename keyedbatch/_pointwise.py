@@ -290,9 +290,7 @@ def dispatch_pointwise(kind: type[Pointwise], func: Function, args: tuple[Any, .
     if not owners:
         return NotImplemented
     owner = owners[0]
-    if (
-        name in _OPERATOR_FUNCTIONS and func is _OPERATOR_FUNCTIONS[name] and args[0] is owner
-    ):  # Strict export sends operators so.
+    if name in _OPERATOR_FUNCTIONS and func is _OPERATOR_FUNCTIONS[name] and args[0] is owner:
         return getattr(owner, f"__{name}__")(*args[1:])
     if name in _FUNCTIONS or name in ("truediv", "floordiv", "mod"):
         if not kwargs.get("inplace"):

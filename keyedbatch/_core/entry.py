@@ -69,7 +69,7 @@ def leading_shapes(entries: Any, ndim: int, open_all: bool = False, depth: int =
             size = own_size(value)
             if size is None or (open_all and len(size) < ndim):
                 shapes += leading_shapes(value, ndim, open_all, depth + 1)
-            else:
+            elif size or leading_shapes(value, ndim, open_all, depth + 1):  # Constants alone fit any batch size.
                 shapes.append(size[:ndim])
         elif isinstance(value, (*SEQUENCES, *NUMBERS)):
             shapes.append(_list_shape(value, ndim))

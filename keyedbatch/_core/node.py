@@ -27,7 +27,11 @@ class Node(dict[str, Any]):
     _names: Names
     _depth: int  # How many containers lie above. A container has at most one parent, so that trees stay trees.
 
-    _classes: ClassVar[Sequence[Any]]  # The class to give a result, by its number of batch dimensions.
+    # DDP, accelerate and others rebuild a dict as `type(b)(pairs)`. So each number of batch dimensions from 2 up
+    # has its own subclass, whose constructor tries that `_rank` first.
+    _classes: ClassVar[Sequence[Any]]
+    _rank: ClassVar[int] = 1
+    _class: Any = object.__dict__["__class__"]  # Dynamo refuses to assign `__class__` under its own name.
     _plain: ClassVar[type["Node"]]  # The class for nested mappings, and for results that lose a declared field.
     _fields: ClassVar[tuple[str, ...]] = ()
 

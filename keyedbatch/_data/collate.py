@@ -12,6 +12,7 @@ from keyedbatch._batched_dict import BatchedDict
 from keyedbatch._core.entry import regroup, size_of_rank
 from keyedbatch._core.node import Node, make, with_keys
 from keyedbatch._data.rows import Fetched
+from keyedbatch._packing.buffers import LARGE_BYTES
 from keyedbatch._private import default_collate_fn_map
 from keyedbatch._ragged.pad import pad_nest
 from keyedbatch._ragged.parse import (
@@ -29,9 +30,6 @@ from keyedbatch._rules.dims import as_int
 from keyedbatch._rules.dtypes import NUMBERS, cast, from_array, is_numeric_array
 from keyedbatch._rules.errors import MAX_DEPTH, different_keys, listed, locate, show, too_deep
 from keyedbatch._rules.keys import Key, Path, as_path
-
-# In a worker, a leaf of this size is stacked straight into shared memory. A smaller one travels in the pipe.
-LARGE_BYTES = 1 << 16
 
 
 def collate(

@@ -1,7 +1,7 @@
 """Construction, and the methods of `dict`, validated and extended to paths."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.types import Device
 from typing_extensions import Self
 
 from keyedbatch._core.engine import map_values
-from keyedbatch._core.entry import Entry, infer_size, own_size, regroup, size_of_rank
+from keyedbatch._core.entry import Entry, infer_size, leading_shapes, own_size, regroup, size_of_rank
 from keyedbatch._core.node import Node, copy_nodes, put, remove
 from keyedbatch._rules.dims import Dim, Shape, as_int, as_names, as_size
 from keyedbatch._rules.errors import listed, missing_key
@@ -68,11 +68,6 @@ def store(node: Node, items: Iterable[tuple[Any, Any]]) -> None:
 class Access(Node):
     __slots__ = ()
 
-    # DDP, accelerate and others rebuild a dict as `type(b)(pairs)`. So each number of batch dimensions from 2 up
-    # has its own subclass, which tries that many first. Dynamo refuses to assign `__class__` under its own name.
-    _rank: ClassVar[int] = 1
-    _class = object.__dict__["__class__"]
-
     def __init__(
         self,
         data: Any = (),
@@ -124,7 +119,8 @@ class Access(Node):
         except Exception:
             entry.undo()
             raise
-        if type(self) is not self._classes[len(size)]:
+        # Without any shape to go by, the class keeps its rank for the next rebuild.
+        if type(self) is not self._classes[len(size)] and (size or leading_shapes(self, 1)):
             self._class = self._classes[len(size)]
 
     def _become(self, other: Node) -> None:

@@ -12,11 +12,12 @@ from keyedbatch._core.engine import map_tensors, map_values
 from keyedbatch._core.node import leaves_of, tensors_of
 from keyedbatch._core.writes import write_rows
 from keyedbatch._ops.apply import Apply
+from keyedbatch._packing.mapping import writable_file_of
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import as_size, spread
 from keyedbatch._rules.dtypes import is_inexact
 from keyedbatch._rules.errors import locate
-from keyedbatch._rules.moves import mover, once
+from keyedbatch._rules.moves import Casts, mover, once
 
 
 def _grad(leaf: Tensor | Ragged) -> Tensor | Ragged | None:
@@ -25,7 +26,7 @@ def _grad(leaf: Tensor | Ragged) -> Tensor | Ragged | None:
     return None if leaf.values.grad is None else leaf.with_values(leaf.values.grad)
 
 
-class Cast(Apply):
+class Cast(Casts, Apply):
     __slots__ = ()
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
@@ -38,30 +39,6 @@ class Cast(Apply):
         move, names_device = mover(args, kwargs, spare_integers=True)
         return map_values(self, once(move) if names_device else move)
 
-    def cpu(self) -> Self:
-        """Move to the CPU."""
-        return self.to("cpu")
-
-    def cuda(self, device: Device = None, non_blocking: bool = False) -> Self:
-        """Move to a CUDA device."""
-        return map_values(self, once(lambda t: t.cuda(device, non_blocking)))
-
-    def float(self) -> Self:
-        """Cast floating leaves to float32."""
-        return self.to(torch.float32)
-
-    def double(self) -> Self:
-        """Cast floating leaves to float64."""
-        return self.to(torch.float64)
-
-    def half(self) -> Self:
-        """Cast floating leaves to float16."""
-        return self.to(torch.float16)
-
-    def bfloat16(self) -> Self:
-        """Cast floating leaves to bfloat16."""
-        return self.to(torch.bfloat16)
-
     def pin_memory(self) -> Self:
         """Copy into pinned memory. `DataLoader(pin_memory=True)` calls this."""
         return self.apply(once(lambda leaf: leaf.pin_memory()))
@@ -69,7 +46,8 @@ class Cast(Apply):
     def share_memory_(self) -> Self:
         """Move the tensors to shared memory, so that other processes see writes to them."""
         for tensor in tensors_of(self):
-            tensor.share_memory_()
+            if writable_file_of(tensor) is None:
+                tensor.share_memory_()
         return self
 
     def record_stream(self, stream: torch.Stream) -> Self:

@@ -18,10 +18,10 @@ from keyedbatch._ragged.storage import Storage
 from keyedbatch._rules.dims import Dim, as_names, resolve_dim
 from keyedbatch._rules.dtypes import NUMBERS, fill_value
 from keyedbatch._rules.indices import as_index_tensor, resolve_index
-from keyedbatch._rules.moves import mover
+from keyedbatch._rules.moves import Casts, mover
 
 
-class Ragged(Pointwise, Storage):
+class Ragged(Pointwise, Casts, Storage):
     """Nested rows of uneven length, held as flat values and the lengths of each level.
 
     Args:

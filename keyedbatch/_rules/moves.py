@@ -1,10 +1,12 @@
-"""What `to` does to one tensor."""
+"""What `to` does to one tensor, and its shorthands."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.types import Device
+from typing_extensions import Self
 
 _RANK_OF_FORMAT = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
@@ -66,3 +68,37 @@ def once(move: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return moved[key]
 
     return move_once
+
+
+class Casts:
+    """The shorthands for `to`."""
+
+    __slots__ = ()
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        raise NotImplementedError
+
+    def cpu(self) -> Self:
+        """Move to the CPU."""
+        return self.to("cpu")
+
+    def cuda(self, device: Device = None, non_blocking: bool = False) -> Self:
+        """Move to a CUDA device."""
+        target = torch.device("cuda", device) if isinstance(device, int) else device or "cuda"
+        return self.to(target, non_blocking=non_blocking)
+
+    def float(self) -> Self:
+        """The same as `to(torch.float32)`."""
+        return self.to(torch.float32)
+
+    def double(self) -> Self:
+        """The same as `to(torch.float64)`."""
+        return self.to(torch.float64)
+
+    def half(self) -> Self:
+        """The same as `to(torch.float16)`."""
+        return self.to(torch.float16)
+
+    def bfloat16(self) -> Self:
+        """The same as `to(torch.bfloat16)`."""
+        return self.to(torch.bfloat16)

@@ -1,0 +1,103 @@
+"""A container as plain data plus a list of tensors: the form in which it is pickled, saved and sent.
+
+The outline of a tensor is its position in the list. Any other value's is a dict, as docs/format.md describes.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from keyedbatch._core.entry import check_tensor, fit_leaf
+from keyedbatch._core.node import SHAPED, Node, make
+from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._rules.dims import as_names, as_size
+from keyedbatch._rules.errors import MAX_DEPTH, locate, too_deep
+from keyedbatch._rules.keys import Path
+
+VERSION = 1
+
+
+def check_version(version: Any) -> None:
+    if version != VERSION:
+        raise ValueError(f"the data has format version {version!r}, but this keyedbatch reads {VERSION}; upgrade it")
+
+
+def class_name(cls: type) -> str | None:
+    return None if cls is Node._plain else f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _class_named(name: str | None) -> Any:
+    """A subclass that the program has already defined. Nothing is imported, so stored data cannot run code."""
+    classes = [] if name is None else Node._plain.__subclasses__()
+    for cls in classes:
+        classes += cls.__subclasses__()
+    return next((cls for cls in reversed(classes) if class_name(cls) == name), Node._plain)
+
+
+class Outline:
+    """Takes a container or `Ragged` apart. A tensor that is stored twice is listed once, under its first path."""
+
+    def __init__(self, value: Any, *, classes_as_objects: bool = False) -> None:
+        self.tensors: list[Tensor] = []
+        self.paths: list[Path] = []
+        self._positions: dict[int, int] = {}
+        self._as_objects = classes_as_objects
+        self.root = self._outline(value, ())
+
+    def _outline(self, value: Any, path: Path) -> Any:
+        if isinstance(value, Tensor):
+            position = self._positions.setdefault(id(value), len(self.tensors))
+            if position == len(self.tensors):
+                self.tensors.append(value)
+                self.paths.append(path)
+            return position
+        if isinstance(value, Node):
+            usual = type(value) is value._classes[value._ndim]
+            return {
+                "class": (value._classes[0] if usual else type(value))
+                if self._as_objects
+                else class_name(value._classes[0]),
+                "batch_size": list(value.batch_size),
+                "names": value._names and list(value._names),
+                "entries": {key: self._outline(leaf, (*path, key)) for key, leaf in dict.items(value)},
+            }
+        if isinstance(value, Ragged):
+            return {
+                "values": self._outline(value.values, (*path, "values")),
+                "lengths": [self._outline(level, (*path, f"lengths{i}")) for i, level in enumerate(value.lengths)],
+                "names": value._names and list(value._names),
+            }
+        return {"object": value}
+
+
+def rebuild(outline: Any, tensors: list[Tensor], depth: int = 0) -> Any:
+    """The value that an outline describes, checked, since it may come from a file."""
+    if type(outline) is int:
+        return tensors[outline]
+    if "object" in outline:
+        return outline["object"]
+    if "lengths" in outline:
+        lengths = [tensors[level] for level in outline["lengths"]]
+        return Ragged.from_lengths(tensors[outline["values"]], *lengths, names=outline["names"])
+    if depth >= MAX_DEPTH:
+        raise too_deep()
+    size = as_size(outline["batch_size"])
+    ndim, shaped = len(size), False
+    entries = {}
+    for key, entry in outline["entries"].items():
+        try:
+            value = check_tensor(tensors[entry], size) if type(entry) is int else rebuild(entry, tensors, depth + 1)
+            if isinstance(value, Node) and value.batch_size[:ndim] != size:
+                raise ValueError(f"expected a batch_size that starts with {size}, found {tuple(value.batch_size)}")
+            if isinstance(value, (Ragged, list)):
+                value = fit_leaf(value, size)
+        except Exception as error:
+            raise locate(error, key) from None
+        entries[key] = value
+        shaped = shaped or isinstance(value, SHAPED)
+    cls: Any = outline["class"] if isinstance(outline["class"], type) else _class_named(outline["class"])
+    cls = cls if all([field in entries for field in cls._fields]) else Node._plain
+    node = make(cls, entries, ndim, None if shaped else size, as_names(outline["names"], ndim), depth)
+    if cls._rank > 1 and ndim == 0:
+        node._class = cls
+    return node

@@ -1,0 +1,1 @@
+"""Containers in safetensors files."""

@@ -1,0 +1,88 @@
+"""Containers and `Ragged` through pickle, `torch.save`, `deepcopy`, and queues between processes.
+
+Stored pickles name `restore` and `restore_packed` by this module's path, so those must stay where they are.
+"""
+
+import copy
+import copyreg
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from keyedbatch._core.outline import VERSION, Outline, check_version, rebuild
+from keyedbatch._packing.buffers import LARGE_BYTES, Spec, is_dense, pack, unpack
+from keyedbatch._packing.mapping import MappedTensor, is_in_place, writable_file_of
+from keyedbatch._ragged.ragged import Ragged
+
+
+def restore(version: int, root: Any, tensors: list[Tensor]) -> Any:
+    check_version(version)
+    return rebuild(root, tensors)
+
+
+def restore_packed(version: int, root: Any, loose: list[Tensor | None], specs: list[Spec], buffer: bytes) -> Any:
+    """`loose` has a None for each tensor in the buffer."""
+    check_version(version)
+    packed = iter(unpack(specs, buffer))
+    return rebuild(root, [next(packed) if tensor is None else tensor for tensor in loose])
+
+
+def _is_bare(tensor: Tensor) -> bool:
+    """Whether a tensor is no more than its values."""
+    return type(tensor) is Tensor and not (tensor.requires_grad or tensor.__dict__) and is_dense(tensor)
+
+
+def _trimmed(tensor: Tensor) -> Tensor:
+    """Torch stores all the memory that a tensor is a view of. Copy the view out if that is more than its own."""
+    if type(tensor) is not Tensor or not is_dense(tensor) or tensor.untyped_storage().nbytes() <= tensor.nbytes:
+        return tensor
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _packed(outline: Outline, loose: list[Any]) -> tuple[Any, ...]:
+    specs, buffer = pack([tensor for tensor, kept in zip(outline.tensors, loose) if kept is None])
+    return restore_packed, (VERSION, outline.root, loose, specs, buffer.tobytes())
+
+
+def reduce(value: Any, protocol: SupportsIndex) -> tuple[Any, ...]:
+    if int(protocol) <= 2:  # What `torch.save` uses. It needs tensors as tensors, for `map_location` and `mmap`.
+        outline = Outline(value)
+        return restore, (VERSION, outline.root, [_trimmed(tensor) for tensor in outline.tensors])
+    outline = Outline(value, classes_as_objects=True)
+    return _packed(outline, [None if t.is_cpu and _is_bare(t) else _trimmed(t) for t in outline.tensors])
+
+
+def _for_process(tensor: Tensor) -> Any:
+    """What to hand to torch's own reducer, which shares memory, or None to pack the tensor."""
+    if not (tensor.is_cpu and is_dense(tensor)) or tensor.untyped_storage().is_shared():
+        return tensor
+    file = writable_file_of(tensor)
+    if file is not None and tensor.numel():
+        return MappedTensor(tensor, file) if is_in_place(file) and _is_bare(tensor) else copy.deepcopy(tensor)
+    if not _is_bare(tensor):
+        return tensor
+    return None if tensor.nbytes < LARGE_BYTES else _trimmed(tensor)
+
+
+def _reduce_for_process(value: Any) -> tuple[Any, ...]:
+    outline = Outline(value, classes_as_objects=True)
+    return _packed(outline, [_for_process(tensor) for tensor in outline.tensors])
+
+
+def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
+    outline = Outline(value, classes_as_objects=True)
+    for tensor in outline.tensors:
+        if id(tensor) not in memo and _is_bare(tensor):
+            memo[id(tensor)] = tensor.clone()
+    return rebuild(copy.deepcopy(outline.root, memo), [copy.deepcopy(tensor, memo) for tensor in outline.tensors])
+
+
+def register(cls: type) -> None:
+    ForkingPickler.register(cls, _reduce_for_process)
+
+
+torch.serialization.add_safe_globals([restore])
+copyreg.pickle(Ragged, lambda ragged: reduce(ragged, 2))
+register(Ragged)

@@ -1,0 +1,1 @@
+"""Tensors to and from raw memory. Knows no container."""

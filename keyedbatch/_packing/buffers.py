@@ -1,0 +1,56 @@
+"""Many tensors as one buffer of bytes. Unpacked, each has memory of its own, so nothing shows that it was packed."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Spec: TypeAlias = tuple[torch.dtype, tuple[int, ...]]
+
+# Between processes, a tensor of this size is cheaper in shared memory, at a descriptor each, than in the pipe.
+LARGE_BYTES = 1 << 18
+
+_CPU = torch.device("cpu")
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether a tensor's values are elements in memory, and nothing else."""
+    plain = type(tensor) is Tensor or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def materialized(tensor: Tensor) -> Tensor:
+    """A dense tensor's values in order, in CPU memory."""
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+
+
+def pack(tensors: Sequence[Tensor]) -> tuple[list[Spec], Any]:
+    """The dtypes and shapes of dense tensors, and an array of their bytes."""
+    buffer = np.empty(sum([tensor.nbytes for tensor in tensors]), np.uint8)
+    address = buffer.ctypes.data
+    for tensor in tensors:
+        source, size = materialized(tensor), tensor.nbytes
+        ctypes.memmove(address, source.data_ptr(), size)
+        address += size
+    return [(tensor.dtype, tuple(tensor.shape)) for tensor in tensors], buffer
+
+
+def unpack(specs: Sequence[Spec], buffer: Any) -> list[Tensor]:
+    array = np.frombuffer(buffer, np.uint8)
+    address = array.ctypes.data
+    end = address + array.size
+    tensors = []
+    for dtype, shape in specs:
+        tensor = torch.empty(*shape or [()], dtype=dtype, device=_CPU)
+        size = tensor.nbytes
+        if address + size > end:
+            raise ValueError("the packed tensors are cut short")
+        ctypes.memmove(tensor.data_ptr(), address, size)
+        address += size
+        tensors.append(tensor)
+    return tensors
