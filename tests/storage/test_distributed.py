@@ -1,0 +1,118 @@
+"""Each check runs on every rank of one set of processes, since starting them takes most of the time."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
+
+import keyedbatch as kb
+import keyedbatch.distributed as kd
+from keyedbatch import BatchedDict
+from tests.ranks import run_ranks
+from tests.storage.samples import assert_same, everything
+
+
+def check_broadcast(rank, world, folder):
+    assert_same(kd.broadcast(everything() if rank == 1 else None, src=1), everything())
+    torch.manual_seed(rank)
+    layer = torch.nn.Linear(2, 2)
+    kd.broadcast(BatchedDict.from_module(layer))
+    torch.manual_seed(0)
+    assert layer.weight.equal(torch.nn.Linear(2, 2).weight)
+
+
+def check_scatter(rank, world, folder):
+    for rows in 1, 5:
+        assert_same(kd.scatter(None if rank else everything(rows)), everything(rows).tensor_split(world)[rank])
+    shares = [BatchedDict({f"key {r}": [r]}) for r in range(world)]
+    assert kd.scatter(None if rank else shares) == shares[rank]
+
+
+def check_all_gather(rank, world, folder):
+    whole = everything(5)
+    assert_same(kd.all_gather(whole.split([4, 1] if world == 2 else [4, 0, 1])[rank]), torch.cat([whole]))
+    assert kd.all_gather(BatchedDict(x=[257]) if rank == 1 else None) == {"x": [257]}
+    assert_same(kd.all_gather(BatchedDict(x=[257] * rank)), BatchedDict(x=[257] * sum(range(world))))
+    assert kd.all_gather(BatchedDict(loss=rank, who=f"r{rank}")).tolist() == [{"loss": r, "who": f"r{r}"} for r in range(world)]
+
+
+def check_all_reduce(rank, world, folder):
+    twin = torch.full((3, 2), rank + 1.0).T
+    items = [("a", twin), ("b", twin), ("n", {"i": [rank, 1]}), ("id", ["x", "y"]), ("r", kb.Ragged([[rank], []]))]
+    b = BatchedDict(items[::-1] if rank else items)
+    assert kd.all_reduce(b) is b
+    total = sum(range(world))
+    assert twin.eq(total + world).all() and b["n", "i"].tolist() == [total, world] and b["r"].tolist() == [[total], []]
+    assert kd.all_reduce(BatchedDict(x=[rank]), dist.ReduceOp.MAX) == {"x": [world - 1]}
+
+
+def check_send_and_recv(rank, world, folder):
+    if rank:
+        kd.send(everything(rank), 0, tag=3)
+    else:
+        received = sorted([kd.recv(tag=3) for _ in range(1, world)], key=BatchedDict.numel)
+        for rows, batch in enumerate(received, 1):
+            assert_same(batch, everything(rows))
+
+
+def check_groups(rank, world, folder):
+    members = [0, world - 1] if world == 2 else [1, 2]
+    group = dist.new_group(members)
+    mine = BatchedDict(x=[rank])
+    if rank in members:
+        assert kd.all_gather(mine, group) == {"x": members}
+        assert kd.broadcast(mine.clone(), members[1], group) == {"x": members[1:]}
+        assert kd.scatter(BatchedDict(x=members), members[1], group) == mine
+        assert kd.all_reduce(mine, group=group) == {"x": [sum(members)]}
+    else:
+        with pytest.raises(ValueError, match="not in this group"):
+            kd.all_gather(mine, group)
+
+
+def check_all_ranks_raise_together(rank, world, folder):
+    odd = rank == world - 1
+    for collective in kd.all_gather, kd.all_reduce:
+        with pytest.raises(ValueError, match=r"key \('n', 'b'\).*no such key"):
+            collective(BatchedDict(n={"a": [1], "b": [1]} if odd else {"a": [1]}))
+        with pytest.raises(ValueError, match="'x'"):
+            collective(BatchedDict(x=torch.ones(1, 2 + odd)))
+        with pytest.raises(ValueError, match=f"rank {world - 1}: expected a BatchedDict"):
+            collective({"x": 1} if odd else BatchedDict(x=[1]))
+    for collective in kd.broadcast, kd.scatter:
+        with pytest.raises(ValueError, match=r"rank 0: .*lambda"):
+            collective(None if rank else BatchedDict(x=["a"] * (world - 1) + [lambda: 0]))
+    assert kd.all_gather(BatchedDict(x=[rank])) == {"x": range(world)}
+
+
+def check_collectives_do_not_grow_with_leaves(rank, world, folder):
+    def count(collective, leaves):
+        with mock.patch.object(kd, "dist", mock.Mock(wraps=dist, ReduceOp=dist.ReduceOp)) as spy:
+            collective(BatchedDict({f"k{i}": torch.ones(4) for i in range(leaves)}))
+        return sum(getattr(spy, name).call_count for name in ("broadcast", "scatter", "all_gather", "all_reduce"))
+
+    for collective in kd.broadcast, kd.scatter, kd.all_gather, kd.all_reduce:
+        assert 0 < count(collective, 1) == count(collective, 100) <= 3
+
+
+def check_checkpoint(rank, world, folder):
+    torch.manual_seed(0)
+    saved, loaded = (torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3)) for _ in range(2))
+    checkpoint.save({"model": BatchedDict.from_module(saved)}, checkpoint_id=folder)
+    state = {"model": BatchedDict.from_module(loaded)}
+    checkpoint.load(state, checkpoint_id=folder)
+    assert_same(state["model"], BatchedDict.from_module(saved))
+    assert loaded[0].weight.equal(saved[0].weight)
+
+
+def all_checks(rank, world, folder):
+    checks = [check for name, check in globals().items() if name.startswith("check_")]
+    for check in checks:
+        check(rank, world, folder)
+    return len(checks)
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_collectives(world, tmp_path):
+    assert run_ranks(all_checks, world, tmp_path) == [9] * world

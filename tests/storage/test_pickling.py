@@ -1,0 +1,170 @@
+import copy
+import io
+import pickle
+import subprocess
+import sys
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.multiprocessing as mp
+from torch.utils.data import DataLoader
+
+import keyedbatch as kb
+from keyedbatch import BatchedDict
+from tests.storage.samples import assert_same, everything
+
+
+def torch_saved(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+def through_file(batch, folder):
+    kb.save(batch, folder / "file")
+    return kb.load(folder / "file")
+
+
+TRIPS = {
+    "pickle": lambda b, _: pickle.loads(pickle.dumps(b)),
+    "pickle 5": lambda b, _: pickle.loads(pickle.dumps(b, 5)),
+    "queue": lambda b, _: pickle.loads(ForkingPickler.dumps(b)),
+    "torch.save": lambda b, _: torch.load(io.BytesIO(torch_saved(b))),
+    "deepcopy": lambda b, _: copy.deepcopy(b),
+    "file": through_file,
+}
+
+
+@pytest.fixture(params=TRIPS)
+def trip(request, tmp_path):
+    return lambda batch: TRIPS[request.param](batch, tmp_path)
+
+
+@pytest.mark.parametrize("index", [..., 1, slice(0), (None, slice(1, 3))], ids=str)
+def test_everything_survives(trip, index):
+    assert_same(trip(everything()[index]), everything()[index])
+
+
+def test_a_tensor_under_two_keys_stays_one(trip):
+    result = trip(everything())
+    assert result["obs"] is result["twin"]
+
+
+def test_the_result_is_independent(trip):
+    original = everything()
+    result = trip(original)
+    result["obs"].zero_()
+    result["id"][0] = "changed"
+    assert_same(original, everything())
+
+
+def test_leaves_are_separate_in_autograd(trip):
+    b = trip(BatchedDict(a=torch.ones(3), b=torch.ones(3)))
+    weight = torch.ones(3, requires_grad=True)
+    loss = (b["a"] * weight).sum()
+    b["b"].add_(1)
+    loss.backward()
+    assert weight.grad.tolist() == [1, 1, 1]
+
+
+def test_leaves_are_separate_in_torch_save_and_safetensors(trip):
+    leaves = trip(BatchedDict(a=torch.ones(3), b=torch.arange(3), c=torch.zeros(3))).to_dict()
+    assert BatchedDict(torch.load(io.BytesIO(torch_saved(leaves)))) == leaves
+    assert BatchedDict(safetensors.torch.load(safetensors.torch.save(leaves))) == leaves
+
+
+def test_a_small_leaf_owns_only_its_bytes(trip):
+    b = trip(BatchedDict(small=torch.ones(4), others={str(i): torch.ones(4, 1000) for i in range(9)}))
+    assert b["small"].untyped_storage().nbytes() == 16
+
+
+@pytest.mark.parametrize("dump", [pickle.dumps, ForkingPickler.dumps, torch_saved])
+def test_a_slice_costs_the_slice(dump):
+    b = BatchedDict(x=torch.ones(256, 256), r=kb.Ragged([[1] * 100] * 256))
+    assert len(dump(b[:1])) < 5000
+    assert len(dump(b["r"][:1])) < 4000
+
+
+def test_one_row_pickles_to_about_its_size():
+    assert len(pickle.dumps(BatchedDict(x=torch.ones(256, 256))[0])) < 1400
+
+
+@pytest.mark.parametrize("name", [name for name in TRIPS if name != "file"])
+def test_special_tensors_and_objects_keep_their_kind(name):
+    b = BatchedDict(p=torch.nn.Parameter(torch.ones(2)), g=torch.ones(2, requires_grad=True), s=torch.eye(2).to_sparse())
+    b["dtype"] = torch.float16
+    with torch.sparse.check_sparse_tensor_invariants():
+        result = TRIPS[name](b, None)
+    assert type(result["p"]) is torch.nn.Parameter and result["g"].requires_grad and result["dtype"] is torch.float16
+    assert result["s"].is_sparse and result["s"].to_dense().equal(torch.eye(2))
+    assert_same(TRIPS[name](everything()["text"], None), everything()["text"])
+
+
+def test_torch_load_maps_locations():
+    assert torch.load(io.BytesIO(torch_saved(BatchedDict(x=[1.0]))), map_location="meta").device.type == "meta"
+
+
+def test_a_short_buffer_is_refused():
+    restore, (version, root, loose, specs, buffer) = BatchedDict(x=[1.0, 2.0]).__reduce_ex__(4)
+    with pytest.raises(ValueError, match="cut short"):
+        restore(version, root, loose, specs, buffer[:-1])
+
+
+def fill(queue):
+    for batch in queue.get():
+        batch["x"][0] = 7
+
+
+def test_shared_and_mapped_tensors_stay_shared_with_a_spawned_process(tmp_path):
+    shared, private = BatchedDict(x=torch.zeros(3)).share_memory_(), BatchedDict(x=torch.zeros(3))
+    mapped = kb.create(tmp_path / "file", {"x": 0.0}, [100_000]).share_memory_()
+    context = mp.get_context("spawn")
+    queue = context.SimpleQueue()
+    process = context.Process(target=fill, args=(queue,))
+    process.start()
+    queue.put([shared, private, mapped, mapped[5::2]])
+    process.join(120)
+    mapped[1] = 3
+    assert (shared["x"].tolist(), private["x"].tolist()) == ([7, 0, 0], [0, 0, 0])
+    assert kb.load(tmp_path / "file")["x"][:7].tolist() == [7, 3, 0, 0, 0, 7, 0]
+
+
+def collate_and_report(samples):
+    batch = kb.collate(samples)
+    batch["shared"] = " ".join(key for key, leaf in batch.items() if leaf.is_shared())
+    return batch
+
+
+def test_large_leaves_are_collated_into_shared_memory():
+    samples = [{"image": torch.rand(3, 128, 128), "array": torch.rand(50_000).numpy(), "label": i} for i in range(4)]
+    (batch,) = DataLoader(samples, 4, num_workers=1, collate_fn=collate_and_report)
+    assert batch.pop("shared") == "image array"
+    assert batch == kb.collate(samples)
+
+
+def test_workers_carry_everything():
+    (batch,) = DataLoader(everything().rows(), 3, num_workers=1)
+    assert_same(batch, everything())
+
+
+def test_many_small_batches_need_no_descriptors():
+    code = """
+import resource, torch, keyedbatch as kb
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+rows = kb.BatchedDict(x=torch.arange(20_000), y=torch.ones(20_000, 4)).rows()
+kept = list(torch.utils.data.DataLoader(rows, 2, num_workers=1, multiprocessing_context="fork"))
+assert len(kept) == 10_000 and kb.cat(kept)["x"].equal(torch.arange(20_000))
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
+
+
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [("v1.safetensors", kb.load), ("v1.pt", torch.load), ("v1.pickle", lambda path: pickle.loads(path.read_bytes()))],
+)
+def test_version_1_always_opens(name, load):
+    """These files hold `everything()` as the first release stored it. Never rewrite them."""
+    assert_same(load(Path(__file__).parent / "fixtures" / name), everything())

@@ -1,0 +1,69 @@
+"""What the package assumes of torch's private APIs."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils.data import default_collate
+
+from keyedbatch import _private
+
+
+def compiled(fn):
+    torch.compiler.reset()
+    return torch.compile(fn, fullgraph=True, backend="aot_eager")
+
+
+def test_is_eager():
+    def probe(t):
+        return t * _private.is_eager()
+
+    one = torch.ones(1)
+    assert (probe(one), torch.vmap(probe)(one), compiled(probe)(one)) == (1, 0, 0)
+
+
+def test_require_is_checked_each_time_a_graph_runs():
+    fn = compiled(lambda t: (_private.require(t.sum() > 0, "not positive"), t + 1)[1])
+    assert fn(torch.ones(1)) == 2
+    with pytest.raises(RuntimeError, match="not positive"):
+        fn(-torch.ones(1))
+
+
+def test_base_of():
+    t = torch.ones(3)
+    assert _private.base_of(t[1:][1:]) is t and _private.base_of(t) is t
+
+
+class Spy:
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return _private.name_of(func), _private.traced_operator()
+
+
+def add_in_place(spy, t):
+    spy += t
+    return spy
+
+
+@pytest.mark.parametrize(("fn", "operator"), [(add_in_place, "iadd"), (lambda s, t: s + t, "add"), (lambda s, t: torch.add(t, s), "")])
+def test_traced_operator(fn, operator):
+    assert compiled(fn)(Spy(), torch.ones(1)) == ("add", operator)
+
+
+def test_default_collate_reads_the_registry(monkeypatch):
+    monkeypatch.setitem(_private.default_collate_fn_map, Spy, lambda batch, collate_fn_map: len(batch))
+    assert default_collate([Spy(), Spy()]) == 2
+
+
+def test_importing_patches_nothing_and_leaves_dynamo_unloaded():
+    code = """
+import sys, torch
+owners = [torch, torch.Tensor, torch.nn.functional, torch.utils.data, torch.utils._pytree, torch.distributed]
+before = [dict(vars(owner)) for owner in owners]
+import keyedbatch, keyedbatch.distributed
+for owner, old in zip(owners, before):
+    assert vars(owner).keys() == old.keys() and all(vars(owner)[name] is old[name] for name in old), owner
+assert "torch._dynamo" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
