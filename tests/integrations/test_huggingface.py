@@ -267,6 +267,14 @@ def test_removing_unused_columns_keeps_nested_containers_whole(make_trainer, siz
     assert_same(batch.exclude(("step", "split")), data.exclude(("step", "split")))
 
 
+@pytest.mark.parametrize("keys", [["obs", "id", "words"], ["obs", "split"]], ids=str)
+def test_two_batch_dims_through_the_trainers_column_filter(make_trainer, keys):
+    """The filter turns each row into a plain dict, so the collator must be told the number of batch dimensions."""
+    data = make_step((7, 3)).select(*keys)
+    trainer = make_trainer(Wrapped(), functools.partial(kb.collate, batch_dims=2), data.rows(), label_names=keys)
+    kb.assert_close(torch.cat(list(trainer.get_train_dataloader())), torch.stack(list(data.rows())))
+
+
 @pytest.mark.parametrize("key", ["id", "split", "words"])
 def test_trainer_refuses_predictions_that_are_not_tensors(make_trainer, key):
     trainer = make_trainer(Wrapped(["obs", key], ragged=True), kb.collate, remove_unused_columns=False)
