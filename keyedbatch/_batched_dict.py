@@ -57,6 +57,8 @@ class BatchedDict(Maths, Batches, Gather, Combine, Reduce, Keys, Cast, Display):
             return
         super().__init_subclass__(**kwargs)
         _declare_fields(cls)
+        if cls.__dictoffset__ and cls.__setattr__ is object.__setattr__:
+            cls.__setattr__ = _set_attribute  # type: ignore[method-assign, assignment]
         _prepare(cls)
 
     @classmethod
@@ -92,6 +94,14 @@ class _Field(property):
 
 def _field(name: str) -> _Field:
     return _Field(lambda self: dict.__getitem__(self, name), lambda self, value: self._set(name, value))
+
+
+def _set_attribute(self: BatchedDict, name: str, value: Any) -> None:
+    """A subclass's instances can have attributes of their own, but none may hide a key."""
+    if name[0] != "_" and dict.__contains__(self, name) and not hasattr(type(self), name):
+        self._set(name, value)
+    else:
+        object.__setattr__(self, name, value)
 
 
 def _declare_fields(cls: type[BatchedDict]) -> None:

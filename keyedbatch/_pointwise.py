@@ -4,11 +4,12 @@ import operator
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from keyedbatch._private import name_of, traced_operator
+from keyedbatch._private import CHECKPOINT, call_checkpoint, name_of, traced_operator
 
 Function: TypeAlias = Callable[..., Any]
 T = TypeVar("T")
@@ -275,6 +276,10 @@ _OPERATOR_FUNCTIONS = {name: getattr(operator, name) for name in ("eq", "ne", *_
 def dispatch_pointwise(kind: type[Pointwise], func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a pointwise torch function on the arguments of class `kind`. Return NotImplemented for any other."""
     name = name_of(func)
+    if len(args) == 2 and isinstance(args[0], np.ndarray):  # Dynamo treats `x += array` as it treats `x += tensor`.
+        args = (torch.as_tensor(args[0]), args[1])
+    if name == CHECKPOINT:
+        return call_checkpoint(func, args, kwargs)
     if len(args) == 2 and isinstance(args[0], Tensor) and isinstance(args[1], kind):
         if torch.compiler.is_dynamo_compiling() and not name.startswith("__i") and name[-2:].count("_") != 1:
             traced = traced_operator()
@@ -290,6 +295,7 @@ def dispatch_pointwise(kind: type[Pointwise], func: Function, args: tuple[Any, .
     if not owners:
         return NotImplemented
     owner = owners[0]
+    # Strict export sends `x += tensor` and `x == tensor` as functions of the operator module.
     if name in _OPERATOR_FUNCTIONS and func is _OPERATOR_FUNCTIONS[name] and args[0] is owner:
         return getattr(owner, f"__{name}__")(*args[1:])
     if name in _FUNCTIONS or name in ("truediv", "floordiv", "mod"):

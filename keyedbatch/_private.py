@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-__all__ = ["base_of", "default_collate_fn_map", "is_eager", "name_of", "pytree", "require", "traced_operator"]
+__all__ = ["default_collate_fn_map", "pytree"]
 
+CHECKPOINT = "tag_activation_checkpoint"
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,9 +35,19 @@ def require(condition: Tensor, message: str) -> None:
         raise ValueError(message)
 
 
-def base_of(tensor: Tensor) -> Tensor:
-    """The tensor that `tensor` is a view of, or itself."""
-    return tensor if tensor._base is None else tensor._base
+def autograd_refuses_write(tensor: Tensor) -> bool:
+    """Whether autograd would refuse to record a write to this tensor."""
+    base = tensor._base
+    if base is not None and torch._C._autograd._get_creation_meta(tensor).name != "DEFAULT":
+        return True
+    return tensor.requires_grad and (tensor.is_leaf or (base is not None and base.is_leaf))
+
+
+def call_checkpoint(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dynamo sends `checkpoint` to `__torch_function__`, named `CHECKPOINT`. Call it with the operands in a closure."""
+    options = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
+    rest = {key: value for key, value in kwargs.items() if key not in options}
+    return func(lambda: args[0](*args[1:], **rest), **{key: kwargs[key] for key in options if key in kwargs})
 
 
 @_run_while_tracing

@@ -1,5 +1,6 @@
 """What the package assumes of torch's private APIs."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -30,9 +31,15 @@ def test_require_is_checked_each_time_a_graph_runs():
         fn(-torch.ones(1))
 
 
-def test_base_of():
-    t = torch.ones(3)
-    assert _private.base_of(t[1:][1:]) is t and _private.base_of(t) is t
+@pytest.mark.parametrize("grad", [None, "leaf", "inner"])
+@pytest.mark.parametrize(
+    "view", [lambda t: t, lambda t: t[1:], lambda t: t.unbind()[0], torch.no_grad()(lambda t: t[1:])]
+)
+def test_autograd_refuses_write(grad, view):
+    base = torch.ones(3, requires_grad=grad is not None)
+    target = view(base * 2 if grad == "inner" else base)
+    with pytest.raises(RuntimeError) if _private.autograd_refuses_write(target) else contextlib.nullcontext():
+        target.copy_(torch.ones((), requires_grad=True))
 
 
 class Spy:
@@ -46,7 +53,9 @@ def add_in_place(spy, t):
     return spy
 
 
-@pytest.mark.parametrize(("fn", "operator"), [(add_in_place, "iadd"), (lambda s, t: s + t, "add"), (lambda s, t: torch.add(t, s), "")])
+@pytest.mark.parametrize(
+    ("fn", "operator"), [(add_in_place, "iadd"), (lambda s, t: s + t, "add"), (lambda s, t: torch.add(t, s), "")]
+)
 def test_traced_operator(fn, operator):
     assert compiled(fn)(Spy(), torch.ones(1)) == ("add", operator)
 

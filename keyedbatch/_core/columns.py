@@ -64,22 +64,25 @@ def take(items: list[Any], rows: Tensor) -> Any:
     return nest([items[row] for row in rows.reshape(-1).tolist()], rows.shape)
 
 
-def pick(column: list[Any], index: int | slice | Tensor, size: Shape) -> Any:
-    """Index the first dimension, at a cost that does not grow with the rows left out."""
+def pick(column: list[Any], index: int | slice | Tensor, size: Shape, dim: int = 0) -> Any:
+    """Index one dimension, at a cost that does not grow with the rows left out."""
     if len(column) != size[0]:
         items_of(column, size)
+    if dim:
+        return [pick(row, index, size[1:], dim - 1) for row in column]
     if isinstance(index, Tensor):
         return copy([column[row] for row in index.tolist()], len(size))
+    if isinstance(index, int) and not -size[0] <= index < size[0]:
+        raise IndexError(f"index {index} is out of bounds for dimension 0 with size {size[0]}")
     return copy(column[index], len(size) - (not isinstance(index, slice)))
 
 
-def assign(column: list[Any], positions: list[list[int]], items: list[Any]) -> None:
-    """Write `items` in place. `positions` has a list of their coordinates for each batch dimension."""
-    for *outer, last, item in zip(*positions, items):
-        row = column
-        for position in outer:
-            row = row[position]
-        row[last] = item
+def places(column: list[Any], positions: list[Any]) -> list[tuple[list[Any], int]]:
+    """The innermost list and the position in it of some items, given their coordinates in each batch dimension."""
+    rows = [column] * len(positions[0])
+    for coordinates in positions[:-1]:
+        rows = [row[position] for row, position in zip(rows, coordinates)]
+    return list(zip(rows, positions[-1]))
 
 
 def same(a: Any, b: Any) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from keyedbatch._core import columns
 from keyedbatch._core.node import SHAPED, N, Node, make
+from keyedbatch._private import is_eager
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Origin, Shape, merge_names, moved_names
 from keyedbatch._rules.errors import different_keys, locate
@@ -26,6 +27,13 @@ Pick: TypeAlias = int | slice | Tensor | None
 def stand_in(size: Shape, device: torch.device | None = None) -> Tensor:
     """A tensor of this shape that takes no memory, to learn what an operation does to a batch size."""
     return torch.zeros((), dtype=torch.bool, device=device).expand(size)
+
+
+def _sized(fn: JoinFn, stand_ins: Any) -> Shape:
+    try:
+        return fn(stand_ins).shape
+    except RuntimeError as error:
+        raise locate(error) from None
 
 
 def map_values(node: N, fn: TensorFn, depth: int = 0) -> N:
@@ -81,6 +89,7 @@ def map_rows(
 ) -> N:
     """Apply a function that moves rows. `device` is where it needs its row numbers."""
     entries: dict[str, Any] = {}
+    copied = False
     try:
         for key, value in dict.items(node):
             if isinstance(value, Tensor):
@@ -88,13 +97,24 @@ def map_rows(
             elif isinstance(value, Node):
                 entries[key] = map_rows(value, fn, shift, origin, pick, device, depth + 1)
             else:
+                copied = copied or isinstance(value, (list, Ragged))
                 entries[key] = follow(node, value, fn, pick, device)
     except Exception as error:
         raise locate(error, key) from None
     size, names = node._size, node._names
     if size is not None:
-        size = fn(stand_in(size, device)).shape
-    return make(node, entries, node._ndim + shift, size, names and moved_names(names, origin, shift), depth)
+        size = _sized(fn, stand_in(size, device))
+    result = make(node, entries, node._ndim + shift, size, names and moved_names(names, origin, shift), depth)
+    if copied and _makes_views(node, fn, pick, device):
+        result._view = True
+    return result
+
+
+def _makes_views(node: Node, fn: TensorFn, pick: Pick, device: torch.device | None) -> bool:
+    if pick is not None or not is_eager():
+        return pick is not None and not isinstance(pick, Tensor)
+    probe = stand_in(node.batch_size, device)
+    return fn(probe).untyped_storage() is probe.untyped_storage()
 
 
 def follow(node: Node, value: Any, fn: TensorFn, pick: Pick, device: torch.device | None) -> Any:
@@ -106,7 +126,7 @@ def follow(node: Node, value: Any, fn: TensorFn, pick: Pick, device: torch.devic
         return columns.take(columns.items_of(value, size), fn(columns.row_numbers(size, device=device)))
     if isinstance(value, Ragged):
         value = value._lower(node._ndim)
-        return value[pick] if pick is not None else value._take(fn(value._numbers(device=device)))._settle()
+        return value[pick] if pick is not None else value._follow(fn, device)._settle()
     return value
 
 
@@ -120,6 +140,7 @@ def fan_rows(
 ) -> list[N]:
     """Apply a function that cuts a tensor into the pieces that `picks` index along `dim`."""
     pieces: list[Sequence[Any]] = []
+    copied = False
     try:
         for key, value in dict.items(node):  # noqa: B007
             if isinstance(value, Tensor):
@@ -128,24 +149,28 @@ def fan_rows(
                 pieces.append(fan_rows(value, fn, picks, dim, shift, depth + 1))
             elif not isinstance(value, (list, Ragged)):
                 pieces.append([value] * len(picks))
-            elif dim == 0:
-                pieces.append([follow(node, value, torch.clone, pick, None) for pick in picks])
-            elif isinstance(value, list):
-                items = columns.items_of(value, node.batch_size)
-                pieces.append([columns.take(items, rows) for rows in fn(columns.row_numbers(node.batch_size))])
             else:
-                value = value._lower(node._ndim)
-                pieces.append([value._take(rows)._settle() for rows in fn(value._numbers())])
+                copied = True
+                pieces.append(_pieces(value, node.batch_size, fn, picks, dim))
     except Exception as error:
         raise locate(error, key) from None
     keys, ndim = list(dict.keys(node)), node._ndim + shift
     names = node._names and moved_names(node._names, range(dim), shift)
     if node._size is None:
-        return [make(node, zip(keys, row), ndim, None, names, depth) for row in zip(*pieces)]
-    return [
-        make(node, zip(keys, [piece[i] for piece in pieces]), ndim, part.shape, names, depth)
-        for i, part in enumerate(fn(stand_in(node._size)))
-    ]
+        results = [make(node, zip(keys, row), ndim, None, names, depth) for row in zip(*pieces)]
+    else:
+        parts = enumerate(fn(stand_in(node._size)))
+        results = [make(node, zip(keys, [p[i] for p in pieces]), ndim, part.shape, names, depth) for i, part in parts]
+    for result in results if copied else ():
+        result._view = True
+    return results
+
+
+def _pieces(value: Any, size: Shape, fn: Any, picks: Sequence[int | slice], dim: int) -> list[Any]:
+    if isinstance(value, list):
+        return [columns.pick(value, pick, size, dim) for pick in picks]
+    value = value._lower(len(size))
+    return [value[pick] for pick in picks] if dim == 0 else [value._take(r)._settle() for r in fn(value._numbers())]
 
 
 def paired(nodes: Sequence[Any]) -> list[Any]:
@@ -198,7 +223,7 @@ def zip_rows(
         raise locate(_explain(group, error), key) from None
     size, names = first._size, first._names
     if size is not None:
-        size = fn([stand_in(node.batch_size, device) for node in nodes]).shape
+        size = _sized(fn, [stand_in(node.batch_size, device) for node in nodes])
     for node in nodes:
         if node._names is not None:
             names = merge_names(names, node._names)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from keyedbatch._core import columns
 from keyedbatch._core.node import SHAPED, N, Node, make, nodes_of, put, remove, set_depth
-from keyedbatch._ragged.parse import SEQUENCES, Nest, NotNumbersError, check_nesting
+from keyedbatch._ragged.parse import SEQUENCES, Nest, check_nesting
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Names, Shape, as_names, merge_names
 from keyedbatch._rules.dtypes import NUMBERS, from_array, is_numeric_array
-from keyedbatch._rules.errors import MAX_DEPTH, locate, too_deep
+from keyedbatch._rules.errors import MAX_DEPTH, NotNumbersError, locate, too_deep
 from keyedbatch._rules.keys import Path, as_path
 
 _MISSING = object()
@@ -32,7 +32,7 @@ def as_leaf(value: Any) -> Any:
     if not isinstance(value, SEQUENCES):
         return value
     if torch.compiler.is_dynamo_compiling():
-        return list(value) if _starts_with_text(value) else torch.tensor(value)
+        return _traced_list(value)
     try:
         return Nest(value).dense(None, "pad it with kb.pad, or keep it unpadded as a kb.Ragged")
     except NotNumbersError:
@@ -45,8 +45,25 @@ def _array_items(array: Any) -> list[Any]:
     return list(array) if array.ndim == 1 else [_array_items(row) for row in array]
 
 
-def _starts_with_text(value: Any) -> bool:
-    return _starts_with_text(value[0]) if isinstance(value, SEQUENCES) and value else isinstance(value, str)
+def _traced_list(value: Any) -> Any:
+    """Convert nested lists without `struct`, which Dynamo cannot trace."""
+    items = _innermost(value)
+    if not all([isinstance(item, (Tensor, np.ndarray, *NUMBERS)) for item in items]):
+        return list(value)
+    return _stacked(value) if any([isinstance(item, (Tensor, np.ndarray)) for item in items]) else torch.tensor(value)
+
+
+def _innermost(value: Any) -> list[Any]:
+    return [item for row in value for item in _innermost(row)] if isinstance(value, SEQUENCES) else [value]
+
+
+def _stacked(value: Any) -> Tensor:
+    """Unlike `torch.tensor`, this keeps gradients."""
+    return torch.stack([_stacked(row) for row in value]) if isinstance(value, SEQUENCES) else torch.as_tensor(value)
+
+
+def as_dict(mapping: Any) -> dict[Any, Any]:
+    return mapping if isinstance(mapping, dict) else {key: mapping[key] for key in mapping.keys()}  # noqa: SIM118
 
 
 def own_size(mapping: Any) -> Shape | None:
@@ -60,7 +77,7 @@ def leading_shapes(entries: Any, ndim: int, open_all: bool = False, depth: int =
     if depth >= MAX_DEPTH:
         raise too_deep()
     shapes: list[Shape] = []
-    for value in entries.values():
+    for value in as_dict(entries).values():
         if isinstance(value, (Tensor, np.ndarray)):
             shapes.append(value.shape[:ndim])
         elif isinstance(value, Ragged):
@@ -121,15 +138,15 @@ class Entry:
         self.stored: list[tuple[Node, str, Any]] = []
 
     def undo(self) -> None:
+        for child, names in self.adopted:
+            set_depth(child, 0)
+            for node, old_names in names:
+                node._names = old_names
         for node, key, old in reversed(self.stored):
             if old is not _MISSING:
                 put(node, key, old)
             elif key not in node._fields:
                 remove(node, key)
-        for child, names in self.adopted:
-            set_depth(child, 0)
-            for node, old in names:
-                node._names = old
 
     def fill(self, node: N, entries: Any, size: Shape, names: Names, depth: int) -> N:
         """Set up a new container from a mapping of users' values."""
@@ -137,14 +154,16 @@ class Entry:
             raise too_deep()
         ndim = len(size)
         node._ndim, node._size, node._names, node._depth = ndim, size, names, depth
-        shaped = False
+        shaped = paths = False
         checked: dict[str, Any] = {}
         for key, value in entries.items():
             if not isinstance(key, str):
                 dict.update(node, checked)
-                checked = {}
+                checked, paths = {}, True
                 self.assign(node, as_path(key), value)
                 continue
+            if paths and dict.__contains__(node, key):
+                raise locate(ValueError("a path already stored values under this key; give the key first"), key)
             if isinstance(value, Tensor) and value.shape[:ndim] == size:
                 shaped = True
             else:
@@ -172,7 +191,7 @@ class Entry:
             size, names = own, names and names + (None,) * (len(own) - len(size))
         if own is not None and len(own) == len(size):
             names = merge_names(names, as_names(getattr(value, "names", None), len(own)))
-        return self.fill(dict.__new__(self.target._plain._classes[len(size)]), value, size, names, depth + 1)
+        return self.fill(dict.__new__(self.target._plain._classes[len(size)]), as_dict(value), size, names, depth + 1)
 
     def _admit_node(self, child: Node, size: Shape, names: Names, depth: int) -> Node:
         nodes = nodes_of(child)
@@ -191,8 +210,8 @@ class Entry:
             child.names = merge_names(names + (None,) * (child._ndim - len(size)), child._names)
         return child
 
-    def assign(self, node: Node, path: Path, value: Any) -> None:
-        """Store `value` at `path`, making the containers on the way that are missing."""
+    def assign(self, node: Node, path: Path, value: Any, size: Shape | None = None, *, is_leaf: bool = False) -> None:
+        """Store `value` at `path`, making missing containers. `size` is that of `node`. A leaf is not converted."""
         level = 0
         while level < len(path) - 1 and isinstance(dict.get(node, path[level]), Node):
             node, level = dict.__getitem__(node, path[level]), level + 1
@@ -203,11 +222,13 @@ class Entry:
             raise locate(error, *path[: level + 1])
         if old is value and isinstance(value, SHAPED):
             return
+        size = node.batch_size if level or size is None else size
+        is_leaf = (is_leaf or (old is value and type(value) is list)) and not isinstance(value, Node)
         for inner in reversed(path[level + 1 :]):
             value = {inner: value}
         target, self.target = self.target, node
         try:
-            leaf = self.admit(value, node.batch_size, node._names, node._depth)
+            leaf = fit_leaf(value, size) if is_leaf else self.admit(value, size, node._names, node._depth)
         except Exception as error:
             raise locate(error, *path[: level + 1]) from None
         self.target = target
@@ -243,9 +264,14 @@ def regroup(node: N, size: Shape, depth: int = 0) -> N:
                 entries[key] = regroup(value, own if len(own) > max(ndim, node._ndim) else size, depth + 1)
             else:
                 fitted = fit_leaf(value, size)
-                entries[key] = value if isinstance(value, list) else fitted
+                if isinstance(value, list):  # Writes to rows of another rank would break a shared column.
+                    fitted = value if ndim >= node._ndim else columns.copy(value, node._ndim)
+                entries[key] = fitted
         except Exception as error:
             raise locate(error, key) from None
     names = node._names and as_names((node._names + (None,) * ndim)[:ndim], ndim)
     shaped = any([isinstance(value, SHAPED) for value in entries.values()])
-    return make(node, entries, ndim, None if shaped else size, names, depth)
+    result = make(node, entries, ndim, None if shaped else size, names, depth)
+    if ndim < node._ndim and any([isinstance(value, (list, Ragged)) for value in entries.values()]):
+        result._view = True
+    return result

@@ -21,11 +21,13 @@ class Node(dict[str, Any]):
     operations never compute them, and a compiler sees them as the symbols they are.
     """
 
-    __slots__ = ("_depth", "_names", "_ndim", "_size")
+    __slots__ = ("_depth", "_names", "_ndim", "_size", "_view", "_witness")
     _ndim: int
     _size: Shape | None  # The batch size, if no value has a shape to read it from.
     _names: Names
     _depth: int  # How many containers lie above. A container has at most one parent, so that trees stay trees.
+    _view: bool  # Set only if the tensors are views of another container's, but columns or `Ragged` leaves are copies.
+    _witness: str  # Set only to spare `batch_size` a long search: a key whose value had a shape.
 
     # DDP, accelerate and others rebuild a dict as `type(b)(pairs)`. So each number of batch dimensions from 2 up
     # has its own subclass, whose constructor tries that `_rank` first.
@@ -40,11 +42,17 @@ class Node(dict[str, Any]):
         """The leading dimensions that all leaves share. Also `shape` and `size()`."""
         if self._size is not None:
             return torch.Size(self._size)
+        skipped = 0
         for value in dict.values(self):
+            if skipped == 8 and not torch.compiler.is_compiling():
+                value = dict.get(self, getattr(self, "_witness", ""))
+                if not isinstance(value, SHAPED):
+                    self._witness, value = next(item for item in dict.items(self) if isinstance(item[1], SHAPED))
             if isinstance(value, Tensor):
                 return value.shape[: self._ndim]
             if isinstance(value, (Node, Ragged)):
                 return value.batch_size[: self._ndim]
+            skipped += 1
         raise RuntimeError("the container was emptied through dict's own methods, which bypass its checks")
 
     @property
@@ -167,7 +175,8 @@ def put(node: Node, key: str, leaf: Any) -> None:
 def remove(node: Node, key: str) -> Any:
     if key in node._fields:
         raise locate(ValueError(f"{type(node).__name__} requires this field; exclude() gives a copy without it"), key)
-    _keep_size(node, key)
+    if isinstance(dict.__getitem__(node, key), SHAPED):
+        _keep_size(node, key)
     old = dict.pop(node, key)
     if isinstance(old, Node):
         set_depth(old, 0)
@@ -175,6 +184,8 @@ def remove(node: Node, key: str) -> Any:
 
 
 def _keep_size(node: Node, leaving: str) -> None:
+    if node._size is not None:
+        return
     for key, value in dict.items(node):
         if key != leaving and isinstance(value, SHAPED):
             return

@@ -1,5 +1,6 @@
 """Turn a sequence of samples into one container."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,11 @@ from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
 from keyedbatch._batched_dict import BatchedDict
+from keyedbatch._core import columns
 from keyedbatch._core.entry import regroup, size_of_rank
-from keyedbatch._core.node import Node, make, with_keys
+from keyedbatch._core.node import Node, make, nodes_of, set_depth, with_keys
 from keyedbatch._data.rows import Fetched
+from keyedbatch._ops.combine import stack
 from keyedbatch._packing.buffers import LARGE_BYTES
 from keyedbatch._private import default_collate_fn_map
 from keyedbatch._ragged.pad import pad_nest
@@ -19,16 +22,15 @@ from keyedbatch._ragged.parse import (
     MAX_ELEMENTS,
     SEQUENCES,
     Nest,
-    NotNumbersError,
     Side,
     check_nesting,
     check_side,
     flatten,
 )
 from keyedbatch._ragged.ragged import Ragged
-from keyedbatch._rules.dims import as_int
+from keyedbatch._rules.dims import Shape, as_int
 from keyedbatch._rules.dtypes import NUMBERS, cast, from_array, is_numeric_array
-from keyedbatch._rules.errors import MAX_DEPTH, different_keys, listed, locate, show, too_deep
+from keyedbatch._rules.errors import MAX_DEPTH, NotNumbersError, different_keys, listed, locate, show, too_deep
 from keyedbatch._rules.keys import Key, Path, as_path
 
 
@@ -42,6 +44,7 @@ def collate(
     multiple_of: int | None = None,
     dtypes: Mapping[Any, torch.dtype] | None = None,
     batch_dims: int = 1,
+    ragged_dims: int = 1,
     max_elements: int = MAX_ELEMENTS,
 ) -> Any:
     """Turn mappings into one `BatchedDict` with a row for each. Tuples, such as `(features, label)`, go item by item.
@@ -55,6 +58,7 @@ def collate(
         multiple_of: Round each padded length up to a multiple of this.
         dtypes: The dtypes of some keys, masks included.
         batch_dims: How many leading dimensions of the result form its batch size.
+        ragged_dims: How many dimensions of a sample's tensor its mask covers, such as 2 for height and width.
         max_elements: Refuse a larger padded leaf.
 
     >>> samples = [{"ids": [5, 6, 7], "label": 1, "text": "a b c"}, {"ids": [8], "label": 0, "text": "d"}]
@@ -69,10 +73,10 @@ def collate(
         return samples.whole()
     if isinstance(samples, (Mapping, str)):
         raise ValueError(f"expected a sequence of samples, found one {type(samples).__name__}; put it in a list")
-    samples = samples if isinstance(samples, list) else list(samples)
+    samples = samples if type(samples) is list else list(samples)
     if not samples:
         raise ValueError("there are no samples, so the keys are unknown; skip an empty batch")
-    plan = _Plan(pad, masks, ragged, side, multiple_of, dtypes, as_int(batch_dims), max_elements)
+    plan = _Plan(pad, masks, ragged, side, multiple_of, dtypes, as_int(batch_dims), ragged_dims, max_elements)
     result = plan.collate(samples, 0)
     if plan.unused:
         raise KeyError(f"the options name keys that are not leaves of the samples: {listed(map(show, plan.unused))}")
@@ -94,6 +98,13 @@ def _has_numbers(items: Sequence[Any]) -> bool:
     return False
 
 
+def _repeated(column: Any, size: Shape) -> Any:
+    """Repeat each sample's constant over the sample's own batch dimensions."""
+    if isinstance(column, list) and size:
+        return [_repeated(item, size[1:]) for item in column]
+    return columns.fit(column, size)
+
+
 class _Plan:
     """The options of one call, by path, and the masks made so far."""
 
@@ -106,6 +117,7 @@ class _Plan:
         multiple_of: int | None,
         dtypes: Mapping[Any, torch.dtype] | None,
         batch_dims: int,
+        ragged_dims: int,
         max_elements: int,
     ) -> None:
         check_side(side)
@@ -113,7 +125,10 @@ class _Plan:
             raise ValueError(f"batch_dims counts the dimension of the samples, so it is at least 1; found {batch_dims}")
         if not isinstance(pad, (Mapping, bool)) and pad is not None:
             raise ValueError(f"pad= is True, or maps keys to padding values as in {{'ids': 0}}; found {pad!r}")
+        if not isinstance(masks or {}, Mapping) or not isinstance(ragged, Iterable):
+            raise ValueError("masks= maps padded keys to new keys, as in {'ids': 'mask'}, and ragged= lists keys")
         self.side, self.multiple_of, self.batch_dims, self.max_elements = side, multiple_of, batch_dims, max_elements
+        self.ragged_dims = ragged_dims
         self.pad_all = pad is True
         self.pad = {} if isinstance(pad, bool) else _by_path(pad)
         self.masks = {path: as_path(key) for path, key in _by_path(masks).items()}
@@ -137,6 +152,8 @@ class _Plan:
             raise too_deep()
         if not isinstance(first, (tuple, list)) or (depth and not any(isinstance(item, Mapping) for item in first)):
             return self._leaf(samples, ())
+        if self.pad_all and isinstance(first, list) and all(isinstance(item, NUMBERS) for item in first):
+            raise ValueError("samples that are lists collate item by item; to pad sequences of numbers, use kb.pad")
         for number, sample in enumerate(samples):
             if not isinstance(sample, (tuple, list)) or len(sample) != len(first):
                 raise ValueError(
@@ -155,7 +172,10 @@ class _Plan:
             node[path] = mask.to(self.dtypes.get(path, torch.bool))
         if self.batch_dims == 1:
             return node
-        node = regroup(node, size_of_rank(node, self.batch_dims))
+        size = size_of_rank(node, self.batch_dims)
+        for child in nodes_of(node):
+            dict.update(child, {key: _repeated(leaf, size) for key, leaf in child.items() if isinstance(leaf, list)})
+        node = regroup(node, size)
         if isinstance(samples[0], Node) and samples[0]._ndim == self.batch_dims - 1 and samples[0]._names:
             node.names = [None, *samples[0].names]
         return node
@@ -182,13 +202,23 @@ class _Plan:
             nested = nested or not isinstance(key, str)
             try:
                 is_mapping = not isinstance(group[0], Tensor) and isinstance(group[0], Mapping)
-                entries[key] = self._node(group, inner) if is_mapping else self._leaf(group, inner)
+                entries[key] = self._child(group, inner, first) if is_mapping else self._leaf(group, inner)
             except Exception as error:
                 raise locate(error, *inner[len(path) :]) from None
         like: Any = first if isinstance(first, Node) else BatchedDict
         if nested:
             return regroup(BatchedDict(entries, [len(samples)]), (len(samples),), len(path))
         return with_keys(make(like, (), 1, (len(samples),), None, 0), entries, len(path))  # type: ignore[no-any-return]
+
+    def _child(self, group: Sequence[Any], path: Path, parent: Any) -> Node:
+        """A nested container keeps the batch dimensions that it has beyond its parent's, unless options change them."""
+        extra = isinstance(group[0], Node) and group[0]._ndim > (parent._ndim if isinstance(parent, Node) else 0)
+        if extra and not self.pad_all and not any(named[: len(path)] == path for named in self.named):
+            with contextlib.suppress(ValueError, KeyError):  # `_node` names the samples that differ.
+                stacked: Node = stack(group)
+                set_depth(stacked, len(path))
+                return stacked
+        return self._node(group, path)
 
     def _leaf(self, group: Sequence[Any], path: Path) -> Any:
         first = group[0]
@@ -199,19 +229,20 @@ class _Plan:
         self.unused.pop(path, None)
         dtype = self.dtypes.get(path)
         padded = path in self.pad or (self.pad_all and path not in self.ragged)
-        if isinstance(first, Ragged):
-            if not padded:
-                ragged = Ragged._join([value._lower(0) for value in _all_ragged(group)], torch.stack)
-                return ragged if dtype is None else ragged._map(lambda values: cast(values, dtype))
-            group = [value._nested(value.values) for value in _all_ragged(group)]
+        if not padded and all(isinstance(value, Ragged) for value in group):
+            ragged = Ragged._join([value._lower(0) for value in group], torch.stack)
+            return ragged if dtype is None else ragged._map(lambda values: cast(values, dtype))
         try:
             nest = Nest(group, of_samples=True, max_elements=self.max_elements if padded else None)
             if path in self.ragged:
                 return Ragged(nest, dtype=dtype)
             if not padded:
-                return nest.dense(dtype, "name the key in pad= or ragged=")
+                given = f" (the options name {listed(map(show, self.named))})" if self.named else ""
+                return nest.dense(dtype, f"name this key in pad= or ragged={given}" if path else "pass pad=True")
             value, masked = self.pad.get(path, 0), path in self.masks
-            tensor, mask = pad_nest(nest, value, self.side, None, self.multiple_of, dtype, masked, 1, self.max_elements)
+            tensor, mask = pad_nest(
+                nest, value, self.side, None, self.multiple_of, dtype, masked, self.ragged_dims, self.max_elements
+            )
         except NotNumbersError:
             check_nesting(group)
             if (
@@ -242,13 +273,6 @@ class _Plan:
             return torch.stack(group)  # type: ignore[arg-type]
         except (RuntimeError, TypeError, ValueError):  # The careful way names the samples that differ.
             return None
-
-
-def _all_ragged(group: Sequence[Any]) -> Sequence[Ragged]:
-    for number, value in enumerate(group):
-        if not isinstance(value, Ragged):
-            raise ValueError(f"sample 0 has a Ragged here, but sample {number} has a {type(value).__name__}")
-    return group
 
 
 def _default_collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:

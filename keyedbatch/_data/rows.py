@@ -1,9 +1,11 @@
 """A container as a dataset of rows, and as minibatches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar, overload
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import Dataset
 from typing_extensions import Self
 
@@ -25,11 +27,13 @@ class Rows(Dataset[B], Sequence[B]):
         return self.batch.batch_size[0]
 
     @overload
-    def __getitem__(self, index: int) -> B: ...
+    def __getitem__(self, index: int | list[int] | Tensor) -> B: ...
     @overload
     def __getitem__(self, index: slice) -> "Rows[B]": ...
     def __getitem__(self, index: Any) -> Any:
-        return Rows(self.batch[index]) if isinstance(index, slice) else self.batch[as_int(index)]
+        if isinstance(index, slice):
+            return Rows(self.batch[index if (index.step or 1) > 0 else range(len(self))[index]])
+        return self.batch[index if isinstance(index, (list, Tensor, np.ndarray)) else as_int(index)]
 
     def __iter__(self) -> Iterator[B]:
         return (self.batch[row] for row in range(len(self)))
@@ -44,6 +48,11 @@ class Fetched(Sequence[B], Generic[B]):
     def __init__(self, batch: B, indices: Sequence[int]) -> None:
         self.batch, self.indices = batch, indices
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Collators, such as those of transformers, check for the list that they usually get."""
+        return list
+
     def __len__(self) -> int:
         return len(self.indices)
 
@@ -51,6 +60,9 @@ class Fetched(Sequence[B], Generic[B]):
         if isinstance(index, slice):
             return Fetched(self.batch, self.indices[index])
         return self.batch[as_int(self.indices[index])]
+
+    def sort(self, *, key: Callable[[B], Any], reverse: bool = False) -> None:
+        self.indices = sorted(self.indices, key=lambda row: key(self.batch[row]), reverse=reverse)
 
     def whole(self) -> B:
         return self.batch[Nest(self.indices).dense(torch.int64, "a batch sampler yields flat lists of integers")]

@@ -13,7 +13,7 @@ from keyedbatch._core import columns
 from keyedbatch._core.node import SHAPED, Node, copy_nodes, leaves_of, make, set_depth
 from keyedbatch._private import is_eager, pytree
 from keyedbatch._ragged.ragged import Ragged
-from keyedbatch._rules.dims import Names, Shape
+from keyedbatch._rules.dims import Names, Shape, as_names
 from keyedbatch._rules.errors import locate
 
 
@@ -28,6 +28,18 @@ class Context(NamedTuple):
     size: Shape | None
     # The position of each child container without data, and how many batch dimensions it has beyond ours.
     hollow: tuple[tuple[int, int], ...]
+
+    def __eq__(self, other: object) -> bool:
+        """Names may be missing on one side, since vmap drops them and jacrev then compares structures."""
+        if not isinstance(other, Context) or not (self.names is None or other.names in (None, self.names)):
+            return False
+        return self[:2] == other[:2] and self[3:] == other[3:]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.keys)
 
 
 class _Foreign(tuple[int, ...]):
@@ -150,14 +162,15 @@ def _unflatten(cls: type[Node], children: Any, context: Context) -> Node:
         return make(like, zip(keys, values), len(size), size if features < 0 else None, names, 0)  # type: ignore[no-any-return]
     node = dict.__new__(cls)
     dict.update(node, zip(keys, values))
-    foreign = _Foreign()
+    foreign = _Foreign(())
     foreign.context = context
     node._ndim, node._size, node._names, node._depth = 0, foreign, None, 0
     return node
 
 
 def _dump(context: Any) -> str:
-    text = repr(tuple(context) if isinstance(context, tuple) else context)
+    # A list, because AOTInductor puts this text in a C++ raw string, which a closing parenthesis would end.
+    text = repr(list(context or ()))
     try:
         ast.literal_eval(text)
     except (ValueError, SyntaxError):
@@ -179,26 +192,29 @@ def register(cls: type[Node]) -> None:
 
 
 def _flatten_ragged(ragged: Ragged) -> tuple[list[Any], Any]:
-    return [ragged.values, *ragged.lengths], ragged._names
+    """The context is the names, spelt out so that they also give the number of batch dimensions."""
+    shaped = isinstance(ragged.lengths[0], Tensor)
+    return [ragged.values, ragged.lengths], tuple(ragged.names) if shaped else ragged._names
 
 
 def _flatten_ragged_with_keys(ragged: Ragged) -> tuple[list[tuple[Any, Any]], Any]:
-    children, names = _flatten_ragged(ragged)
-    keys = ["values", *[f"_lengths{level}" for level in range(len(children) - 1)]]
-    return [(pytree.GetAttrKey(key), child) for key, child in zip(keys, children)], names
+    (values, lengths), names = _flatten_ragged(ragged)
+    return [(pytree.GetAttrKey("values"), values), (pytree.GetAttrKey("lengths"), lengths)], names
 
 
-def _unflatten_ragged(children: Any, names: Names) -> Ragged:
-    values, *levels = children
+def _unflatten_ragged(children: Any, names: Any) -> Ragged:
+    values, levels = children
     if all([isinstance(child, Tensor) for child in (values, *levels)]):
         # Lengths are pytree leaves, so that they can be inputs of a graph. A function of leaves must not alter them.
         intact = all([level.dtype is torch.long and level.ndim > 0 for level in levels]) and values.ndim > 0
+        intact = intact and sum([level.ndim for level in levels]) + 1 == len(names)
         if intact and is_eager() and all(type(level) is Tensor and level.is_cpu for level in levels):
             intact = all(level.sum().item() == below.shape[0] for level, below in zip(levels, [*levels[1:], values]))
         if not intact:
             raise ValueError(
                 "a pytree transform altered the lengths of a Ragged; use apply(), or pass padded() to vmap"
             )
+        names = as_names(names, len(names))
     return Ragged._make(values, levels, names)
 
 
@@ -208,6 +224,6 @@ pytree.register_pytree_node(
     _unflatten_ragged,
     serialized_type_name="keyedbatch.Ragged",
     to_dumpable_context=_dump,
-    from_dumpable_context=ast.literal_eval,
+    from_dumpable_context=lambda text: tuple(ast.literal_eval(text)),
     flatten_with_keys_fn=_flatten_ragged_with_keys,
 )

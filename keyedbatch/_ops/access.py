@@ -1,7 +1,7 @@
 """Construction, and the methods of `dict`, validated and extended to paths."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
@@ -9,11 +9,12 @@ from torch.types import Device
 from typing_extensions import Self
 
 from keyedbatch._core.engine import map_values
-from keyedbatch._core.entry import Entry, infer_size, leading_shapes, own_size, regroup, size_of_rank
-from keyedbatch._core.node import Node, copy_nodes, put, remove
+from keyedbatch._core.entry import Entry, as_dict, infer_size, leading_shapes, own_size, regroup, size_of_rank
+from keyedbatch._core.node import Node, copy_nodes, make, put, remove
 from keyedbatch._rules.dims import Dim, Shape, as_int, as_names, as_size
 from keyedbatch._rules.errors import listed, missing_key
 from keyedbatch._rules.keys import Key, Path, as_path, is_key
+from keyedbatch._rules.moves import once
 
 _MISSING: Any = object()
 
@@ -54,12 +55,13 @@ def holder(node: Node, path: Path) -> Node:
     return found
 
 
-def store(node: Node, items: Iterable[tuple[Any, Any]]) -> None:
-    """Store all of `items`, or none."""
-    entry = Entry(node)
+def store(node: Node, *sources: Any) -> None:
+    """Store all items of these mappings, or none."""
+    entry, size = Entry(node), node.batch_size
     try:
-        for key, value in items:
-            entry.assign(node, as_path(key), value)
+        for source in sources:
+            for key, value in list(as_dict(source).items()):
+                entry.assign(node, as_path(key), value, size, is_leaf=isinstance(source, Node))
     except Exception:
         entry.undo()
         raise
@@ -84,38 +86,39 @@ class Access(Node):
         size: Shape | None = None if batch_size is None else as_size(batch_size)
         entries = data
         if type(data) is not dict:
-            entries = _as_mapping(data) if not isinstance(data, tuple) or data else {}
-            own = own_size(entries)
+            source = _as_mapping(data) if not isinstance(data, tuple) or data else {}
+            entries, own = as_dict(source), own_size(source)
             if own is not None:
                 if size is None and (batch_dims is None or 0 <= batch_dims <= len(own)):
                     size = own[:batch_dims]
-                if names is None and size is not None and size == own:
-                    names = getattr(entries, "names", None)
+                if names is None and size is not None and size == own[: len(size)]:
+                    names = getattr(source, "names", [None] * len(own))[: len(size)]
+        merged = {**entries, **leaves} if entries and leaves else entries or leaves
         if size is None:
-            known = {**entries, **leaves} if entries and leaves else entries or leaves
-            size = infer_size(known, self._rank) if batch_dims is None else size_of_rank(known, as_int(batch_dims))
+            size = infer_size(merged, self._rank) if batch_dims is None else size_of_rank(merged, as_int(batch_dims))
         elif batch_dims is not None and batch_dims != len(size):
             raise ValueError(f"batch_size {tuple(size)} does not have batch_dims={batch_dims}; pass only one of them")
 
         entry = Entry(self)
         try:
             if isinstance(entries, Node):
-                source = regroup(entries, size)
-                source.names = source.names if names is None else names
-                self._become(source)
+                copied = regroup(entries, size)
+                copied.names = copied.names if names is None else names
+                self._become(copied)
                 for key, value in leaves.items():
                     entry.assign(self, (key,), value)
             else:
-                entries = {**entries, **leaves} if entries and leaves else entries or leaves
-                entry.fill(self, entries, size, as_names(names, len(size)), 0)
+                entry.fill(self, merged, size, as_names(names, len(size)), 0)
             for field in self._fields:
                 if not dict.__contains__(self, field):
                     raise KeyError(f"{type(self).__name__} requires key {field!r}; found {listed(map(repr, self))}")
             if device is not None:
                 target = torch.device(device)
-                moved = map_values(self, lambda tensor: tensor.to(target))
-                entry.undo()
-                self._become(moved)
+                moved = map_values(self, once(lambda tensor: tensor.to(target)))
+                entry.stored.clear()
+                entry.undo()  # The given children are replaced by moved ones, so they are free again.
+                for key, value in dict.items(moved):
+                    put(self, key, value)
         except Exception:
             entry.undo()
             raise
@@ -128,6 +131,10 @@ class Access(Node):
         dict.update(self, dict.items(other))
         self._ndim, self._size, self._names, self._depth = other._ndim, other._size, other._names, 0
 
+    @overload
+    def size(self, dim: None = None) -> torch.Size: ...
+    @overload
+    def size(self, dim: Dim) -> int: ...
     def size(self, dim: Dim | None = None) -> Any:
         """`batch_size`, or the size of one batch dimension."""
         return self.batch_size if dim is None else self.batch_size[self._dim(dim)]
@@ -147,7 +154,8 @@ class Access(Node):
         if type(key) is str and isinstance(value, Tensor) and value.shape[: self._ndim] == self.batch_size:
             put(self, key, value)
         else:
-            store(self, [(key, value)])
+            as_path(key)
+            store(self, {key: value})
 
     if not TYPE_CHECKING:  # Hidden, so that type checkers reject a misspelt method.
 
@@ -189,7 +197,8 @@ class Access(Node):
 
     def clear(self) -> None:
         """Remove all keys. The batch size stays."""
-        for key in [*self._fields, *reversed(list(dict.keys(self)))]:
+        self._size = self._size if self._fields else tuple(self.batch_size)
+        for key in [*self._fields, *dict.keys(self)]:
             remove(self, key)
 
     def setdefault(self, key: Key, default: Any = None) -> Any:
@@ -206,7 +215,7 @@ class Access(Node):
         >>> list(b.flatten_keys())
         ['next.obs', 'next.done', 'reward']
         """
-        store(self, [*_as_mapping(data).items(), *leaves.items()])
+        store(self, _as_mapping(data), leaves)
 
     @classmethod
     def fromkeys(cls, keys: Iterable[Key], value: Any = None) -> Self:  # type: ignore[override]
@@ -223,13 +232,16 @@ class Access(Node):
         if not isinstance(other, Mapping):
             return NotImplemented
         result = copy_nodes(self)
-        store(result, [(key, copy_nodes(value) if isinstance(value, Node) else value) for key, value in other.items()])
+        store(result, other)
         return result
 
     def __ror__(self, other: Mapping[Any, Any]) -> Self:  # type: ignore[override]
         if not isinstance(other, Mapping):
             return NotImplemented
-        return type(self)({**other, **self}, self.batch_size, names=self._names)
+        kept = {key: None if key in self else value for key, value in as_dict(other).items()}
+        result = self._plain(kept, self.batch_size, names=self._names)  # type: ignore[call-overload]
+        store(result, self)
+        return make(self, dict.items(result), self._ndim, result._size, self._names, 0)
 
     def __ior__(self, other: Any) -> Self:  # type: ignore[override, misc]
         self.update(other)

@@ -17,7 +17,7 @@ from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import as_size, spread
 from keyedbatch._rules.dtypes import is_inexact
 from keyedbatch._rules.errors import locate
-from keyedbatch._rules.moves import Casts, mover, once
+from keyedbatch._rules.moves import Casts, mover, once, suits
 
 
 def _grad(leaf: Tensor | Ragged) -> Tensor | Ragged | None:
@@ -57,9 +57,13 @@ class Cast(Casts, Apply):
                 tensor.record_stream(stream)
         return self
 
-    def contiguous(self) -> Self:
-        """Make every tensor contiguous."""
-        return map_values(self, Tensor.contiguous)
+    def contiguous(self, memory_format: torch.memory_format | None = None) -> Self:
+        """Make every tensor contiguous, in `memory_format` where its rank suits that."""
+        if memory_format is None:
+            return map_values(self, Tensor.contiguous)
+        return map_values(
+            self, lambda t: t.contiguous(memory_format=memory_format) if suits(memory_format, t) else t.contiguous()
+        )
 
     def clone(self, *, memory_format: torch.memory_format | None = None) -> Self:
         """Copy all tensors and columns."""
@@ -100,9 +104,9 @@ class Cast(Casts, Apply):
         """The bytes in all tensors' elements."""
         return sum([tensor.numel() * tensor.element_size() for tensor in tensors_of(self)])
 
-    def copy_(self, src: Mapping[str, Any]) -> Self:
+    def copy_(self, src: Mapping[str, Any], non_blocking: bool = False) -> Self:
         """Write the values of `src`, which has the same keys, into the existing leaves."""
-        write_rows(self, (), src)
+        write_rows(self, (), src, non_blocking)
         return self
 
     def fill_(self, value: complex) -> Self:
@@ -127,15 +131,15 @@ class Cast(Casts, Apply):
             self, new, lambda old: (*size, *old[ndim:]), () if len(size) == ndim else (None,) * len(size)
         )
 
-    def new_zeros(self, *size: int | Sequence[int], device: Device = None) -> Self:
+    def new_zeros(self, *sizes: int | Sequence[int], size: Sequence[int] | None = None, device: Device = None) -> Self:
         """Zeros with these keys, features and dtypes, in another batch size. Columns hold None; ragged rows are empty.
 
         >>> buffer = BatchedDict(obs=torch.ones(1, 5), id=["a"]).new_zeros(3)
         >>> buffer["obs"].shape, buffer["id"]
         (torch.Size([3, 5]), [None, None, None])
         """
-        return self._new(torch.zeros, size, device)
+        return self._new(torch.zeros, sizes if size is None else size, device)
 
-    def new_empty(self, *size: int | Sequence[int], device: Device = None) -> Self:
+    def new_empty(self, *sizes: int | Sequence[int], size: Sequence[int] | None = None, device: Device = None) -> Self:
         """Like `new_zeros`, but the tensors are not initialised."""
-        return self._new(torch.empty, size, device)
+        return self._new(torch.empty, sizes if size is None else size, device)

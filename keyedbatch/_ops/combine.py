@@ -27,7 +27,7 @@ def write_out(result: N, out: Any) -> N:
 
 
 def _operands(tensors: Any, out: Any) -> Any:
-    if not isinstance(tensors, (list, tuple)):
+    if type(tensors) is not list and type(tensors) is not tuple:
         if isinstance(tensors, (dict, Ragged)):
             raise ValueError("expected a sequence of containers, found a single one; put it in a list")
         tensors = list(tensors)
@@ -46,7 +46,7 @@ def cat(tensors: Sequence[Joinable], dim: Dim = 0, *, out: Joinable | None = Non
     """
     nodes = _operands(tensors, out)
     if isinstance(nodes[0], Ragged):
-        return Ragged.cat(nodes, dim)  # type: ignore[arg-type, return-value]
+        return Ragged.cat(nodes, dim)  # type: ignore[return-value]
     position = nodes[0]._dim(dim)
     result = zip_rows(nodes, (lambda group: torch.cat(group, position)) if position else torch.cat, 0, (), position)
     return result if out is None else write_out(result, out)  # type: ignore[no-any-return]
@@ -61,7 +61,7 @@ def stack(tensors: Sequence[Joinable], dim: Dim = 0, *, out: Joinable | None = N
     """
     nodes = _operands(tensors, out)
     if isinstance(nodes[0], Ragged):
-        return Ragged.stack(nodes, dim)  # type: ignore[arg-type, return-value]
+        return Ragged.stack(nodes, dim)  # type: ignore[return-value]
     position = nodes[0]._dim(dim, 1)
     fn: JoinFn = (lambda group: torch.stack(group, position)) if position else torch.stack
     result = zip_rows(nodes, fn, 1, (*range(position), None), position)

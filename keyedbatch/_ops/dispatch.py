@@ -7,7 +7,7 @@ from keyedbatch._ops.combine import cat, stack, write_out
 from keyedbatch._ops.index import where
 from keyedbatch._ops.maths import Maths
 from keyedbatch._pointwise import Function, dispatch_pointwise
-from keyedbatch._private import name_of
+from keyedbatch._private import CHECKPOINT, name_of
 
 _SAME_NAME = """
     index_select narrow masked_select masked_fill split chunk tensor_split unbind gather scatter take_along_dim
@@ -24,6 +24,8 @@ _METHODS = {name: name for name in _SAME_NAME.split()} | {
 # Torch's other names for arguments, and ours.
 _ARGUMENTS = {
     "axis": "dim",
+    "axis0": "dim0",
+    "axis1": "dim1",
     "keepdims": "keepdim",
     "split_size_or_sections": "split_size",
     "split_sizes": "split_size",
@@ -35,9 +37,11 @@ _ARGUMENTS_OF = {"tensor_split": {"indices": "indices_or_sections"}, "scatter": 
 
 def dispatch(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = name_of(func)
-    if kwargs:
+    if kwargs and name != CHECKPOINT:
         own = _ARGUMENTS_OF.get(name, {})
         kwargs = {own.get(key) or _ARGUMENTS.get(key, key): value for key, value in kwargs.items()}
+        if kwargs.get("sparse_grad") is False:
+            del kwargs["sparse_grad"]
     if name in ("cat", "concat", "concatenate"):
         return cat(*args, **kwargs)
     if name == "stack":

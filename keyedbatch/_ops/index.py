@@ -14,7 +14,7 @@ from keyedbatch._core.take import flat_rows, in_range, is_readable, row_taker
 from keyedbatch._core.writes import write_rows
 from keyedbatch._ops.access import Access, holder
 from keyedbatch._rules.dims import Dim, as_int, widen
-from keyedbatch._rules.dtypes import NUMBERS, fill_value
+from keyedbatch._rules.dtypes import NUMBERS, cast, fill_value
 from keyedbatch._rules.errors import missing_key
 from keyedbatch._rules.indices import as_index_tensor, check_mask, resolve_index
 from keyedbatch._rules.keys import is_key
@@ -89,9 +89,9 @@ class Index(Access):
         items, origin = self._resolve(index)
         tensors = [item for item in items if isinstance(item, Tensor)]
         fn: Any = lambda t: t[items]  # noqa: E731
-        if tensors and len(tensors) == len(items):
+        if 0 < len(tensors) == len(items) <= self._ndim:
             size = self.batch_size
-            if all([is_readable(item) and item.ndim and in_range(item, n) for item, n in zip(items, size)]):
+            if all([is_readable(item) and item.ndim > 0 and in_range(item, n) for item, n in zip(items, size)]):
                 try:
                     fn = row_taker(flat_rows(items, size), len(items), fn)
                 except RuntimeError:
@@ -157,7 +157,7 @@ class Index(Access):
         node, mask = align([self, as_mask(mask)])
         return node[mask.expand(node.batch_size)]  # type: ignore[no-any-return]
 
-    def masked_fill(self, mask: Tensor, value: complex) -> Self:
+    def masked_fill(self, mask: Tensor | Node, value: complex | Tensor) -> Self:
         """A copy with `value` throughout the rows where `mask` is True. Columns and constants pass through.
 
         >>> BatchedDict(x=torch.ones(2, 2)).masked_fill(torch.tensor([True, False]), 0)["x"]
@@ -166,9 +166,10 @@ class Index(Access):
         """
 
         def fill(tensor: Tensor, rows: Tensor) -> Tensor:
-            return tensor.masked_fill(rows, value if isinstance(value, Tensor) else fill_value(value, tensor.dtype))
+            number = cast(value, tensor.dtype) if isinstance(value, Tensor) else fill_value(value, tensor.dtype)
+            return tensor.masked_fill(rows, number)
 
-        return pointwise(self, fill, (self, as_mask(mask)), {})
+        return pointwise(self, fill, (self, mask if isinstance(mask, Node) else as_mask(mask)), {})
 
     def where(self, condition: Any, other: Any) -> Self:
         """Our rows where `condition` is True, and those of `other`, a container or a number, elsewhere.

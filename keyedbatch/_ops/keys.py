@@ -50,11 +50,15 @@ def _exclude(node: N, paths: list[Path], depth: int) -> N:
     return with_keys(node, entries, depth)
 
 
-def _flat(node: Node, path: Path = ()) -> list[tuple[Path, Any]]:
+def _flat(node: Node, ndim: int, path: Path = ()) -> list[tuple[Path, Any]]:
     """The leaves, and the empty containers, which would otherwise vanish."""
     items = []
     for key, value in dict.items(node):
-        items += _flat(value, (*path, key)) if isinstance(value, Node) and value else [((*path, key), value)]
+        if isinstance(value, Node) and value:
+            items += _flat(value, ndim, (*path, key))
+        else:  # Writes to rows of another rank would break a shared column.
+            shared = node._ndim == ndim or not isinstance(value, list)
+            items.append(((*path, key), value if shared else columns.copy(value, node._ndim)))
     return items
 
 
@@ -160,7 +164,7 @@ class Keys(Node):
         (['next.obs'], tensor([2]))
         """
         entries: dict[str, Any] = {}
-        for path, value in _flat(self):
+        for path, value in _flat(self, self._ndim):
             key = sep.join(path)
             if key in entries:
                 raise ValueError(f"two keys would both become {key!r}; rename one, or use another sep")
@@ -169,7 +173,9 @@ class Keys(Node):
 
     def unflatten_keys(self, sep: str = ".") -> Self:
         """A container in which each key is split at `sep` into a path."""
-        items = [(tuple([part for key in path for part in key.split(sep)]), value) for path, value in _flat(self)]
+        items = [
+            (tuple([part for key in path for part in key.split(sep)]), value) for path, value in _flat(self, self._ndim)
+        ]
         return _assemble(self, items, 0)
 
     def leaves(self) -> Iterator[tuple[Path, Any]]:

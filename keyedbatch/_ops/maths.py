@@ -12,8 +12,8 @@ from keyedbatch._core import columns
 from keyedbatch._core.elementwise import pointwise
 from keyedbatch._core.engine import describe
 from keyedbatch._core.entry import as_leaf
+from keyedbatch._core.in_place import pointwise_in_place
 from keyedbatch._core.node import SHAPED, Node
-from keyedbatch._core.writes import pointwise_in_place
 from keyedbatch._ops.combine import write_out
 from keyedbatch._pointwise import Function, Pointwise
 from keyedbatch._ragged.ragged import Ragged

@@ -22,13 +22,34 @@ class _Bound(Protocol[T_co]):
     @overload
     def __call__(self, *args: Any, reduce: Literal[True], **options: Any) -> Tensor: ...
     @overload
-    def __call__(self, dim: Dims | None = None, keepdim: bool = False, **options: Any) -> T_co: ...
+    def __call__(self, *args: Any, **options: Any) -> T_co: ...
+
+
+class _BoundTest(Protocol[T_co]):
+    @overload
+    def __call__(self) -> bool: ...
+    @overload
+    def __call__(self, *args: Any, reduce: Literal[True], **options: Any) -> Tensor: ...
+    @overload
+    def __call__(self, *args: Any, **options: Any) -> T_co: ...
+
+
+class _Test(Protocol):
+    def __get__(self, instance: T, owner: Any = None, /) -> _BoundTest[T]: ...
 
 
 class _Reduction(Protocol):
-    """Tells type checkers what a method made by `_reduction` returns."""
+    """Tells type checkers what a reduction returns."""
 
     def __get__(self, instance: T, owner: Any = None, /) -> _Bound[T]: ...
+
+
+def _typed(method: Callable[..., Any]) -> _Reduction:
+    return cast(_Reduction, method)
+
+
+def _typed_test(method: Callable[..., Any]) -> _Test:
+    return cast(_Test, method)
 
 
 def _reduction(fn: Callable[..., Tensor], what: str) -> _Reduction:
@@ -39,7 +60,7 @@ def _reduction(fn: Callable[..., Tensor], what: str) -> _Reduction:
 
     method.__name__ = method.__qualname__ = fn.__name__
     method.__doc__ = f"The {what} over a batch `dim`, of each leaf whole, or with `reduce=True` over all leaves."
-    return cast(_Reduction, method)
+    return _typed(method)
 
 
 def _values(leaf: Any) -> Any:
@@ -67,10 +88,10 @@ class Reduce(Shapes):
     def _reduce(
         self, fn: Callable[..., Tensor], dim: Dims | None, keepdim: bool, reduce: bool, options: dict[str, Any]
     ) -> Any:
+        if dim is None and reduce:
+            return fn(self._side_by_side(0), **options).view([1] * (self._ndim if keepdim else 0))
         _refuse_rows(self, list if dim is None else (list, Ragged))
         if dim is None:
-            if reduce:
-                return fn(self._side_by_side(0), **options).view([1] * (self._ndim if keepdim else 0))
             if keepdim:
                 return map_tensors(self, lambda t: _ones(fn(_values(t), **options), t), lambda old: (1,) * len(old), ())
             return map_tensors(self, lambda t: fn(_values(t), **options), lambda old: (), None)
@@ -91,10 +112,12 @@ class Reduce(Shapes):
             self, lambda t: fn(t, dim=target, keepdim=keepdim, **options), resize, () if keepdim else kept
         )
 
+    def _tensors(self) -> list[Tensor]:
+        return [_values(leaf) for _, leaf in leaves_of(self) if isinstance(leaf, (Tensor, Ragged))]
+
     def _side_by_side(self, ndim: int) -> Tensor:
         """All elements of all leaves along one last dimension, after the first `ndim`."""
-        tensors = [_values(leaf) for _, leaf in leaves_of(self)]
-        tensors = [t.reshape(*t.shape[:ndim], math.prod(t.shape[ndim:])) for t in tensors if isinstance(t, Tensor)]
+        tensors = [t.reshape(*t.shape[:ndim], math.prod(t.shape[ndim:])) for t in self._tensors()]
         if not tensors:
             return torch.zeros(*self.batch_size[:ndim], 0)
         if any([t.dtype is not tensors[0].dtype for t in tensors]):  # Half precision would round integers.
@@ -109,6 +132,7 @@ class Reduce(Shapes):
     argmax = _reduction(torch.argmax, "position of the maximum")
     argmin = _reduction(torch.argmin, "position of the minimum")
 
+    @_typed
     def std(
         self,
         dim: Dims | None = None,
@@ -119,8 +143,9 @@ class Reduce(Shapes):
         reduce: bool = False,
     ) -> Any:
         """The standard deviation over a batch `dim`, of each leaf whole, or with `reduce=True` over all leaves."""
-        return self._reduce(torch.std, dim, keepdim, reduce, _correction(unbiased, correction))
+        return self._spread(torch.std, dim, unbiased, keepdim, correction, reduce)
 
+    @_typed
     def var(
         self,
         dim: Dims | None = None,
@@ -131,8 +156,17 @@ class Reduce(Shapes):
         reduce: bool = False,
     ) -> Any:
         """The variance over a batch `dim`, of each leaf whole, or with `reduce=True` over all leaves."""
-        return self._reduce(torch.var, dim, keepdim, reduce, _correction(unbiased, correction))
+        return self._spread(torch.var, dim, unbiased, keepdim, correction, reduce)
 
+    def _spread(self, fn: Any, dim: Any, unbiased: Any, keepdim: bool, correction: Any, reduce: bool) -> Any:
+        dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+        if correction is None:
+            correction = 1 if unbiased is None else int(unbiased)
+        elif unbiased is not None:
+            raise ValueError("pass either unbiased= or correction=")
+        return self._reduce(fn, dim, keepdim, reduce, {"correction": correction})
+
+    @_typed
     def norm(
         self,
         p: float | str | None = 2,
@@ -150,6 +184,7 @@ class Reduce(Shapes):
         options = {"ord": 2 if p is None or p == "fro" else p, "dtype": dtype}
         return self._reduce(torch.linalg.vector_norm, dim, keepdim, reduce, options)
 
+    @_typed_test
     def all(self, dim: Dims | None = None, keepdim: bool = False, *, reduce: bool = False) -> Any:
         """Whether all elements are true: one bool, or over a batch `dim`, or with `reduce=True` as a tensor.
 
@@ -157,16 +192,13 @@ class Reduce(Shapes):
         >>> b.all(), b.all(1)["x"]
         (False, tensor([ True, False]))
         """
-        result = self._reduce(torch.all, dim, keepdim, reduce, {})
-        return bool(result._side_by_side(0).all()) if dim is None and not (reduce or keepdim) else result
+        if dim is None and not (reduce or keepdim):
+            return all(bool(tensor.all()) for tensor in self._tensors())
+        return self._reduce(torch.all, dim, keepdim, reduce, {})
 
+    @_typed_test
     def any(self, dim: Dims | None = None, keepdim: bool = False, *, reduce: bool = False) -> Any:
         """Whether any element is true: one bool, or over a batch `dim`, or with `reduce=True` as a tensor."""
-        result = self._reduce(torch.any, dim, keepdim, reduce, {})
-        return bool(result._side_by_side(0).any()) if dim is None and not (reduce or keepdim) else result
-
-
-def _correction(unbiased: bool | None, correction: float | None) -> dict[str, Any]:
-    if unbiased is not None and correction is not None:
-        raise ValueError("pass either unbiased= or correction=")
-    return {"correction": (1 if unbiased is None else int(unbiased)) if correction is None else correction}
+        if dim is None and not (reduce or keepdim):
+            return any(bool(tensor.any()) for tensor in self._tensors())
+        return self._reduce(torch.any, dim, keepdim, reduce, {})

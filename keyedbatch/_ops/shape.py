@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from keyedbatch._core.elementwise import expand
 from keyedbatch._core.engine import TensorFn, map_rows
-from keyedbatch._core.node import Node
+from keyedbatch._core.node import Node, no_batch
 from keyedbatch._rules.dims import Dim, Dims, as_int, reshaped_origin, resolve_shape, spread
 from keyedbatch._rules.indices import as_index_tensor
 
@@ -30,6 +30,8 @@ class Shapes(Node):
 
     def _reshape(self, shape: Sequence[Any], may_copy: bool) -> Self:
         old, ndim = self.batch_size, self._ndim
+        if ndim == 0 and any([size not in (1, -1) for size in shape]):
+            raise ValueError(*no_batch(self).args)
         new = resolve_shape(shape, old)
         fn: TensorFn
         if ndim == 1 and new:
@@ -50,9 +52,9 @@ class Shapes(Node):
         """
         return self._reshape(spread(sizes) if shape is None else shape, True)
 
-    def view(self, *sizes: int | Sequence[int]) -> Self:
+    def view(self, *sizes: int | Sequence[int], size: Sequence[int] | None = None) -> Self:
         """Like `reshape`, but refuses to copy."""
-        return self._reshape(spread(sizes), False)
+        return self._reshape(spread(sizes) if size is None else size, False)
 
     def flatten(self, start_dim: Dim = 0, end_dim: Dim = -1) -> Self:
         """Merge the batch dimensions from `start_dim` to `end_dim`.
@@ -123,22 +125,23 @@ class Shapes(Node):
             order.insert(position, dim)
         return self._permute(order)
 
-    def expand(self, *sizes: int | Sequence[int]) -> Self:
+    def expand(self, *sizes: int | Sequence[int], size: Sequence[int] | None = None) -> Self:
         """Broadcast to a batch size without copying. -1 keeps a dimension.
 
         >>> BatchedDict(state=torch.zeros(8), batch_size=[]).expand(4)["state"].shape
         torch.Size([4, 8])
         """
-        old, new = self.batch_size, [as_int(size) for size in spread(sizes)]
+        wanted = spread(sizes) if size is None else size
+        old, new = self.batch_size, [as_int(n) for n in wanted]
         added = len(new) - len(old)
-        new = [old[dim - added] if size == -1 and 0 <= added <= dim else size for dim, size in enumerate(new)]
-        if added < 0 or any([size < 0 for size in new]) or any([a != 1 and a != b for a, b in zip(old, new[added:])]):
-            raise ValueError(f"batch_size {tuple(old)} cannot expand to {spread(sizes)}; only sizes of 1 can grow")
+        new = [old[dim - added] if n == -1 and 0 <= added <= dim else n for dim, n in enumerate(new)]
+        if added < 0 or any([n < 0 for n in new]) or any([a != 1 and a != b for a, b in zip(old, new[added:])]):
+            raise ValueError(f"batch_size {tuple(old)} cannot expand to {wanted}; only sizes of 1 can grow")
         return expand(self, tuple(new))
 
-    def repeat(self, *repeats: int | Sequence[int]) -> Self:
+    def repeat(self, *sizes: int | Sequence[int], repeats: Sequence[int] | None = None) -> Self:
         """Tile the batch, this many times along each dimension."""
-        counts, ndim = [as_int(count) for count in spread(repeats)], self._ndim
+        counts, ndim = [as_int(count) for count in (spread(sizes) if repeats is None else repeats)], self._ndim
         added = len(counts) - ndim
         if added < 0 or any([count < 0 for count in counts]):
             raise ValueError(f"expected at least {ndim} repeats, none negative, found {counts}")

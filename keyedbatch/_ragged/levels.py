@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyedbatch._ragged.parse import Side, length_mask, too_large
+from keyedbatch._ragged.parse import Side, length_mask, spread_over, too_large
 from keyedbatch._rules.dims import widen
-from keyedbatch._rules.dtypes import is_inexact
+from keyedbatch._rules.dtypes import is_inexact, signed
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -71,11 +71,10 @@ class Layout:
     def scatter(self, values: Tensor, fill: Any) -> Tensor:
         features = values.shape[1:]
         if not features and not torch.compiler.is_compiling():
-            return values.new_full(self.shape, fill).masked_scatter_(self.mask(), values)
+            return spread_over(self.mask(), values, fill)
         padded = values.new_full((math.prod(self.shape), *features), fill)
-        return padded.index_copy_(0, self.places(len(self.levels), values.shape[0]), values).view(
-            *self.shape, *features
-        )
+        signed(padded).index_copy_(0, self.places(len(self.levels), values.shape[0]), signed(values))
+        return padded.view(*self.shape, *features)
 
     def gather(self, padded: Tensor, total: int) -> Tensor:
         return padded.flatten(0, len(self.shape) - 1).index_select(0, self.places(len(self.levels), total))

@@ -4,11 +4,23 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.types import Device
 
-from keyedbatch._ragged.parse import MAX_ELEMENTS, Nest, Side, check_side, flatten, length_mask, promote, too_large
+from keyedbatch._ragged.parse import (
+    MAX_ELEMENTS,
+    Nest,
+    Side,
+    check_side,
+    flatten,
+    length_mask,
+    lengths_tensor,
+    promote,
+    spread_over,
+    too_large,
+)
 from keyedbatch._rules.dims import as_int
 from keyedbatch._rules.dtypes import fill_value
 
@@ -80,6 +92,12 @@ def pad(
     >>> images.shape, mask.shape
     (torch.Size([2, 5, 6, 3]), torch.Size([2, 5, 6]))
     """
+    if type(nested) is not list and isinstance(nested, (Tensor, np.ndarray)) and nested.shape[:1] == (0,):
+        # Without rows to look at, only the array knows its rank and dtype. So pad one blank row, and drop it.
+        blank = torch.as_tensor(nested).new_zeros(1, *nested.shape[1:])
+        both = pad_nest(Nest(blank), value, side, length, multiple_of, dtype, True, ragged_dims, max_elements)
+        empty = [tensor[:0].to(device or tensor.device) for tensor in both if tensor is not None]
+        return (empty[0], empty[1]) if return_mask else empty[0]
     nest = Nest(nested, max_elements=max_elements)
     padded, mask = pad_nest(nest, value, side, length, multiple_of, dtype, return_mask, ragged_dims, max_elements)
     if device is not None:
@@ -109,7 +127,7 @@ def pad_nest(
         shape = shape + list(map(max, sizes))
         covered += min(ragged_dims, len(sizes))
         if with_mask and any(min(size) != max(size) for size in sizes[ragged_dims:]):
-            remedy = f"the mask covers their first {ragged_dims} dimensions, so raise ragged_dims= of kb.pad"
+            remedy = f"the mask covers their first {ragged_dims} dimensions, so raise ragged_dims="
             raise nest.different(shapes, "a later dimension varies", remedy, key=lambda shape: shape[ragged_dims:])
     if length is not None or multiple_of is not None:
         shape = _grow(shape, covered, int(nest.of_samples), length, multiple_of)
@@ -133,7 +151,7 @@ def pad_nest(
         return padded.view(shape), None
     mask = None
     for size, width in zip(sizes[:ragged_dims] or [(1,) * len(tensors)], shape[levels:covered] or [1]):
-        along = length_mask(torch.tensor(_arrange(list(size), nest.lengths, shape, 0, side)), width, side)
+        along = length_mask(lengths_tensor(_arrange(list(size), nest.lengths, shape, 0, side)), width, side)
         mask = along if mask is None else (mask.unsqueeze(2) & along.unsqueeze(1)).flatten(1)
     return padded.view(shape), None if mask is None else mask.view(shape[:covered])
 
@@ -186,7 +204,7 @@ def _pad_numbers(
         padded = padded.view(*shape)
     if type(value) is int and value == 0 and not with_mask:
         return padded, None
-    mask = length_mask(Nest(lengths).numbers(torch.int64), shape[-1], side).view(shape)
+    mask = length_mask(lengths_tensor(lengths), shape[-1], side).view(shape)
     value = fill_value(value, padded.dtype)
     if value != 0:
         padded.masked_fill_(~mask.to(padded.device), value)
@@ -197,8 +215,8 @@ def _pad_sequences(tensors: list[Tensor], lengths: list[int], shape: list[int], 
     """Pad tensors that differ in their first dimension only. `lengths` also has a 0 for each blank row."""
     like, width = tensors[0], shape[0]
     if len(shape) == 1 and width <= _SHORT_ROW and len(lengths) > 8:
-        mask = length_mask(Nest(lengths).numbers(torch.int64).to(like.device), width, side)
-        return like.new_full(mask.shape, value).masked_scatter_(mask, torch.cat(tensors))
+        mask = length_mask(lengths_tensor(lengths).to(like.device), width, side)
+        return spread_over(mask, torch.cat(tensors), value)
     # One `cat` of the tensors and their gaps writes each element once.
     filler = like.new_full((width - min(lengths), *shape[1:]), value)
     gaps = {length: filler[: width - length] for length in set(lengths) if length < width}

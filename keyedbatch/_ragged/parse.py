@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyedbatch._rules.dtypes import NUMBERS, cast, from_array, is_numeric_array
-from keyedbatch._rules.errors import MAX_DEPTH, too_deep
+from keyedbatch._rules.dtypes import NUMBERS, cast, check_dtype, from_array, is_numeric_array, promoted, signed
+from keyedbatch._rules.errors import MAX_DEPTH, NotNumbersError, too_deep
 
 Side: TypeAlias = Literal["left", "right"]
 
@@ -23,8 +23,13 @@ _TENSOR_TYPES = frozenset([Tensor])
 _CODES = {torch.int64: "q", torch.float32: "f", torch.float64: "d"}
 
 
-class NotNumbersError(ValueError):
-    """The nested lists hold a string or another object, so they may be meant as a column."""
+class Nestable:
+    """Something, such as a `Ragged`, that can stand among nested lists."""
+
+    __slots__ = ()
+
+    def _as_lists(self) -> list[Any]:
+        raise NotImplementedError
 
 
 class Nest:
@@ -54,6 +59,8 @@ class Nest:
             padded *= width
             if max_elements is not None and padded > max_elements:
                 raise too_large(self.widths, max_elements)
+            if len(self.lengths) > MAX_DEPTH:
+                raise too_deep()
             if width == 0:
                 return
             first = (rows[0] or next(filter(None, rows)))[0]
@@ -61,7 +68,7 @@ class Nest:
                 return  # The usual case. `numbers` looks at the other items.
             if len(self.lengths) > 1:  # A list seen at two levels may contain itself, and then levels never end.
                 above.add(id(nested))
-                if len(self.lengths) > MAX_DEPTH or not above.isdisjoint(map(id, filter(None, rows))):
+                if not above.isdisjoint(map(id, filter(None, rows))):
                     check_nesting(nested)
                 above.update(map(id, rows))
             items = flatten(rows)
@@ -84,6 +91,8 @@ class Nest:
         for position, item in enumerate(items):
             if isinstance(item, np.ndarray) and item.dtype == object and item.ndim:
                 items[position] = list(item)
+            elif isinstance(item, Nestable):
+                items[position] = item._as_lists()
             elif not (isinstance(item, (*SEQUENCES, *NUMBERS, Tensor)) or is_numeric_array(item)):
                 raise NotNumbersError(f"{self.where(position)} is {item!r:.60}, expected a number, list or tensor")
         nested = [isinstance(item, SEQUENCES) or getattr(item, "ndim", 0) > 0 for item in items]
@@ -95,8 +104,10 @@ class Nest:
         lists = [item for item in items if isinstance(item, SEQUENCES)]
         if len(lists) == len(items) or any(lists):
             return [item if isinstance(item, SEQUENCES) else list(item) for item in items]
-        tensors = [item if isinstance(item, (Tensor, *SEQUENCES)) else _as_tensor(item) for item in items]
+        tensors: list[Any] = [item if isinstance(item, (Tensor, *SEQUENCES)) else _as_tensor(item) for item in items]
         like = next(item for item in tensors if isinstance(item, Tensor))
+        if any(type(item) is float for item in items) and promoted(t.dtype for t in tensors) is torch.float64:
+            tensors = [torch.tensor(a, dtype=torch.float64) if type(a) is float else b for a, b in zip(items, tensors)]
         self.tensors = [like.detach()[:0] if isinstance(item, SEQUENCES) else item for item in tensors]
         return None
 
@@ -120,6 +131,7 @@ class Nest:
         side: Side = "right",
     ) -> Tensor:
         """The numbers of `rows`, by default the innermost lists, in a flat tensor. `width` pads each with 0."""
+        check_dtype(dtype)
         if rows is None or lengths is None:
             rows, lengths = self.rows, self.lengths[-1]
         if self.widths[-1] == 0:
@@ -144,8 +156,8 @@ class Nest:
         values = self._mixed_numbers(dtype)
         if width is None:
             return values
-        mask = length_mask(torch.tensor(lengths, device=values.device), width, side)
-        return values.new_zeros(mask.shape).masked_scatter(mask, values).view(-1)
+        mask = length_mask(lengths_tensor(lengths).to(values.device), width, side)
+        return spread_over(mask, values, 0).view(-1)
 
     def _mixed_numbers(self, dtype: torch.dtype | None) -> Tensor:
         """The careful way, for bools, NumPy scalars, complex numbers, and anything that should be an error."""
@@ -155,11 +167,9 @@ class Nest:
         if self.tensors is not None:
             return torch.stack(promote(self.tensors, dtype))
         examples = dict(zip(map(type, items), items)).values()
-        own = functools.reduce(
-            torch.promote_types, [_as_tensor(item * 0 if type(item) is int else item).dtype for item in examples]
-        )
-        if dtype is not None and own.is_floating_point:
-            own = torch.float64
+        own = promoted(_as_tensor(0 if type(item) is int else item).dtype for item in examples)
+        if (dtype is not None and dtype.is_floating_point and not own.is_complex) or own.is_floating_point:
+            own, dtype = torch.float64, dtype or own
         try:
             values = from_array(np.array(items, dtype=torch.zeros(0, dtype=own).numpy().dtype))
         except OverflowError:
@@ -201,6 +211,8 @@ class Nest:
 def _as_sequence(nested: Any) -> Sequence[Any]:
     if isinstance(nested, SEQUENCES):
         return nested
+    if isinstance(nested, Nestable):
+        return nested._as_lists()
     if isinstance(nested, (Tensor, np.ndarray)) and nested.ndim:
         return list(nested)
     raise ValueError(f"expected nested lists or tuples, found {type(nested).__name__}; pass list(...) of it")
@@ -216,7 +228,7 @@ def promote(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
     if dtype is None:
         if len(dtypes) == 1:
             return tensors
-        dtype = functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors if tensor.numel()} or dtypes)
+        dtype = promoted({tensor.dtype for tensor in tensors if tensor.numel()} or dtypes)
     return tensors if dtypes == {dtype} else [cast(tensor, dtype) for tensor in tensors]
 
 
@@ -255,6 +267,19 @@ def length_mask(lengths: Tensor, width: int, side: Side) -> Tensor:
     """True at the first, or for `side="left"` the last, `lengths` of `width` places."""
     steps = torch.arange(width, device=lengths.device)
     return (steps if side == "right" else steps.flip(0)) < lengths.unsqueeze(-1)
+
+
+def spread_over(mask: Tensor, values: Tensor, fill: Any) -> Tensor:
+    """`values` in order where `mask` is True, and `fill` elsewhere."""
+    padded = values.new_full(mask.shape, fill)
+    signed(padded).masked_scatter_(mask, signed(values))
+    return padded
+
+
+def lengths_tensor(lengths: list[int]) -> Tensor:
+    if torch.compiler.is_compiling() or not lengths:
+        return torch.tensor(lengths, dtype=torch.int64)
+    return torch.frombuffer(bytearray(struct.pack(f"{len(lengths)}q", *lengths)), dtype=torch.int64)
 
 
 def check_side(side: str) -> None:

@@ -1,5 +1,6 @@
 """`Ragged`: nested rows of uneven length, without padding."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -13,15 +14,17 @@ from typing_extensions import Self
 from keyedbatch._pointwise import Function, Pointwise, dispatch_pointwise
 from keyedbatch._private import is_eager, name_of, require
 from keyedbatch._ragged.levels import Layout, merged, pool
-from keyedbatch._ragged.parse import MAX_ELEMENTS, Nest, Side, check_side, promote
+from keyedbatch._ragged.parse import MAX_ELEMENTS, Nest, Nestable, Side, check_side, lengths_tensor, promote
 from keyedbatch._ragged.storage import Storage
-from keyedbatch._rules.dims import Dim, as_names, resolve_dim
-from keyedbatch._rules.dtypes import NUMBERS, fill_value
+from keyedbatch._rules.dims import Dim, Names, as_names, resolve_dim
+from keyedbatch._rules.dtypes import NUMBERS, fill_value, from_array
 from keyedbatch._rules.indices import as_index_tensor, resolve_index
 from keyedbatch._rules.moves import Casts, mover
 
 
-class Ragged(Pointwise, Casts, Storage):
+# FSDP, DDP and Lightning look for tensors in dicts, lists and dataclasses, and nowhere else.
+@dataclasses.dataclass(init=False, repr=False, eq=False, match_args=False)
+class Ragged(Pointwise, Casts, Nestable, Storage):
     """Nested rows of uneven length, held as flat values and the lengths of each level.
 
     Args:
@@ -39,15 +42,25 @@ class Ragged(Pointwise, Casts, Storage):
     """
 
     __slots__ = ()
+    _values: Tensor
+    _levels: tuple[Tensor, ...]
+    _names: Names
 
     def __init__(
         self,
-        nested: Any,
+        nested: Any = None,
         *,
         names: Sequence[str | None] | None = None,
         dtype: torch.dtype | None = None,
         device: Device = None,
+        **_fields: Any,
     ) -> None:
+        self._offsets = None
+        if _fields:  # From `dataclasses.replace`.
+            if set(_fields) != {"_values", "_levels", "_names"}:
+                raise TypeError(f"Ragged() got an unexpected keyword argument {next(iter(_fields))!r}")
+            self._values, self._levels, self._names = _fields["_values"], _fields["_levels"], _fields["_names"]
+            return
         nest = nested if isinstance(nested, Nest) else Nest(nested)
         lengths = nest.lengths[1:]
         if nest.tensors is None:
@@ -66,9 +79,8 @@ class Ragged(Pointwise, Casts, Storage):
         if not lengths:
             raise ValueError("a Ragged needs a sequence in each row, found numbers; use a tensor")
         self._values = values if device is None else values.to(device)
-        self._levels = tuple([Nest(level).numbers(torch.int64).to(self._values.device) for level in lengths])
+        self._levels = tuple([lengths_tensor(level).to(self._values.device) for level in lengths])
         self._names = as_names(names, len(lengths) + 1)
-        self._offsets = None
 
     @classmethod
     def from_lengths(cls, values: Tensor, *lengths: Any, names: Sequence[str | None] | None = None) -> Self:
@@ -80,7 +92,12 @@ class Ragged(Pointwise, Casts, Storage):
         if not lengths or not isinstance(values, Tensor) or values.ndim == 0:
             raise ValueError("from_lengths takes a tensor of values, then the lengths of at least one level")
         try:
-            levels = [as_index_tensor(level).to(values.device) for level in lengths]
+            levels = [
+                as_index_tensor(level.long() if getattr(level, "dtype", None) is torch.uint8 else level).to(
+                    values.device
+                )
+                for level in lengths
+            ]
         except IndexError:
             raise ValueError("lengths must be integers") from None
         for number, (level, below) in enumerate(zip(levels, [*levels[1:], values])):
@@ -147,14 +164,17 @@ class Ragged(Pointwise, Casts, Storage):
     def __len__(self) -> int:
         return self._levels[0].shape[0]
 
+    def __bool__(self) -> bool:
+        raise ValueError("the truth of a Ragged is ambiguous; use len(), or values.any() or values.all()")
+
     def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
         """Pick rows as from a tensor of shape `batch_size`. Integers can go on into the row that they pick."""
         first = self._levels[0]
-        if isinstance(index, tuple) and len(index) > first.ndim and type(index[0]) is int:
-            return self[index[0]][index[1:]]
+        if isinstance(index, tuple) and len(index) > first.ndim and isinstance(index[0], (int, np.integer)):
+            return self[int(index[0])][index[1:]]
         if first.ndim == 1 and is_eager():
             rows = first.shape[0]
             if type(index) is int and -rows <= index < rows:
@@ -184,10 +204,17 @@ class Ragged(Pointwise, Casts, Storage):
         """Read lists or an array as rows with `ndim` batch dimensions."""
         if not isinstance(rows, (list, tuple, range, np.ndarray)):
             return rows
-        row = type(self)([rows], dtype=self.dtype)[0]
-        if isinstance(row, Tensor) or len(self._levels) + ndim >= row.ndim:
-            return row
-        return Nest(rows).dense(self.dtype, "pass a tensor for each row")
+        whole = type(self)([rows], dtype=self.dtype)
+        values, levels, depth = whole._values, whole._levels, len(self._levels) + ndim
+        features = self._values.shape[1:]
+        if depth < len(levels) == depth + len(features) - values.ndim + 1:  # The innermost lists are features.
+            if any([(level != size).any() for level, size in zip(levels[depth:], features)]):
+                raise ValueError(f"expected innermost lists of shape {tuple(features)}, like the Ragged's features")
+            whole = self._make(
+                values.view(levels[depth].shape[0], *features[: len(levels) - depth], *values.shape[1:]), levels[:depth]
+            )
+        row = whole[0]
+        return row._fit(tuple(Nest(rows).widths[:ndim])) if ndim > 1 and isinstance(row, Ragged) else row
 
     def __eq__(self, other: object) -> bool:
         """Whether lengths and values are all equal."""
@@ -214,6 +241,9 @@ class Ragged(Pointwise, Casts, Storage):
     def tolist(self) -> list[Any]:
         """The data as nested lists of Python numbers."""
         return self._nested(self._values.tolist())
+
+    def _as_lists(self) -> list[Any]:
+        return self._nested(self._values)
 
     def _nested(self, flat: Any) -> list[Any]:
         """Cut anything sliceable as the values are cut."""
@@ -298,6 +328,7 @@ class Ragged(Pointwise, Casts, Storage):
         >>> words.with_values(torch.nn.Embedding(9, 4)(words.values))
         Ragged([2, *, 4], 3 values, float32, cpu)
         """
+        values = from_array(values) if isinstance(values, np.ndarray) else torch.as_tensor(values)
         if values.shape[:1] != self._values.shape[:1]:
             raise ValueError(
                 f"expected {self._values.shape[0]} values, found shape {tuple(values.shape)}; "
@@ -365,7 +396,7 @@ class Ragged(Pointwise, Casts, Storage):
         self._pointwise(fn_, args, kwargs)
 
     @classmethod
-    def cat(cls, tensors: Sequence["Ragged"], dim: int = 0) -> Self:
+    def cat(cls, tensors: Sequence["Ragged"], dim: Dim = 0) -> Self:
         """Concatenate along a batch dimension. `torch.cat` and `kb.cat` do the same.
 
         >>> torch.cat([kb.Ragged([[1, 2]]), kb.Ragged([[3], []])]).tolist()
@@ -374,16 +405,16 @@ class Ragged(Pointwise, Casts, Storage):
         return cls._concatenate(tensors, torch.cat, dim, 0)
 
     @classmethod
-    def stack(cls, tensors: Sequence["Ragged"], dim: int = 0) -> Self:
+    def stack(cls, tensors: Sequence["Ragged"], dim: Dim = 0) -> Self:
         """Stack along a new batch dimension. `torch.stack` and `kb.stack` do the same."""
         return cls._concatenate(tensors, torch.stack, dim, 1)
 
     @classmethod
-    def _concatenate(cls, parts: Sequence["Ragged"], join: Callable[..., Tensor], dim: int, added: int) -> Self:
+    def _concatenate(cls, parts: Sequence["Ragged"], join: Callable[..., Tensor], dim: Dim, added: int) -> Self:
         if not parts or not all([isinstance(part, Ragged) for part in parts]):
             raise ValueError("expected one or more Ragged and nothing else; convert the others with kb.Ragged")
         ndim = min([part._levels[0].ndim for part in parts])
-        dim = resolve_dim(dim, ndim + added, None)
+        dim = resolve_dim(dim, ndim + added, parts[0]._names and parts[0]._names[:ndim])
         parts = [part._lower(ndim) for part in parts]
         return cls._join(parts, join) if dim == 0 else cls._combine(parts, lambda numbers: join(numbers, dim))
 

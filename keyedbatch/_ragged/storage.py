@@ -97,6 +97,20 @@ class Storage:
         levels[0] = levels[0].view(rows.shape)
         return self._make(self._values.index_select(0, picks), levels, self._names_for(rows.ndim))
 
+    def _follow(self, fn: Callable[[Tensor], Tensor], device: torch.device | None) -> Self:
+        """Move the rows as `fn` moves a tensor's elements. If it only reshapes, the values are shared."""
+        numbers = self._numbers(device=device)
+        rows = fn(numbers)
+        if (
+            is_eager()
+            and rows.numel() == numbers.numel()
+            and rows.is_contiguous()
+            and rows.data_ptr() == numbers.data_ptr()
+        ):
+            levels = [self._levels[0].reshape(rows.shape), *self._levels[1:]]
+            return self._make(self._values, levels, self._names_for(rows.ndim))
+        return self._take(rows)
+
     def _narrow(self, start: int, stop: int) -> Self:
         """A view of some consecutive rows of a flat batch."""
         levels = []
@@ -142,7 +156,7 @@ class Storage:
         for level in range(1, depth):
             levels.append(torch.cat([part._levels[level] for part in parts if level < len(part._levels)]))
         values = [part._values for part in parts]
-        joined = torch.cat(values if torch.compiler.is_compiling() else promote(values, None))
+        joined = torch.cat(promote(values, None))
         deepest = next(part for part in parts if len(part._levels) == depth)
         return cls._make(joined, levels, deepest._names_for(levels[0].ndim))
 

@@ -36,6 +36,8 @@ def as_size(size: Any) -> Shape:
         sizes = [n if type(n) is int else as_int(n) for n in (size if many else [size])]
     except TypeError:
         raise ValueError(f"a batch size is a sequence of integers, such as [32]; found {size!r}") from None
+    if len(sizes) > 64:
+        raise ValueError(f"a batch size has at most 64 dimensions, found {len(sizes)}")
     for n in sizes:
         if n < 0:
             raise ValueError(f"a batch size cannot be negative, found {tuple(sizes)}")
@@ -112,6 +114,13 @@ def reshaped_origin(old: Shape, new: Shape) -> Origin:
                 origin[position], start = dim, position + 1
                 break
     return origin
+
+
+def fits(shape: Shape, size: Shape) -> bool:
+    """Whether `shape` broadcasts to `size`."""
+    return shape == size or (
+        len(shape) <= len(size) and all([n == full or n == 1 for n, full in zip(shape[::-1], size[::-1])])
+    )
 
 
 def broadcast(a: Shape, b: Shape) -> Shape:

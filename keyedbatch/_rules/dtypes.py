@@ -1,5 +1,7 @@
 """Conversions that lose nothing silently."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,21 @@ from torch import Tensor
 from keyedbatch._private import require
 
 NUMBERS: tuple[Any, ...] = (bool, int, float, complex, np.number, np.bool_, torch.SymInt, torch.SymFloat)
+
+# Torch can index and copy these, but not scatter or promote them.
+UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def signed(tensor: Tensor) -> Tensor:
+    """A view of the same bits that torch can scatter."""
+    return tensor.view(UNSIGNED[tensor.dtype]) if tensor.dtype in UNSIGNED else tensor
+
+
+def promoted(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    distinct = set(dtypes)
+    if len(distinct) > 1:
+        distinct = {torch.int64 if dtype in UNSIGNED else dtype for dtype in distinct}
+    return functools.reduce(torch.promote_types, distinct)
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -20,20 +37,26 @@ def kind_of(dtype: torch.dtype) -> int:
     return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype is not torch.bool)
 
 
+def check_dtype(dtype: Any) -> None:
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"expected a torch.dtype, such as torch.float32; found {dtype!r}")
+
+
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Convert to `dtype`. A floating dtype rounds to its precision; any other must hold every value exactly."""
     if tensor.dtype is dtype:
         return tensor
+    check_dtype(dtype)
     if tensor.is_complex() and not dtype.is_complex:
         raise ValueError(f"{dtype} cannot hold {tensor.dtype} values; take their real part or abs() first")
     result = tensor.to(dtype)
-    if is_inexact(dtype) or tensor.dtype is torch.bool or tensor.is_meta:
+    if tensor.dtype is torch.bool or tensor.is_meta or (is_inexact(dtype) and dtype is not torch.float16):
         return result
-    if not is_inexact(tensor.dtype) and dtype is not torch.bool:
+    if kind_of(tensor.dtype) == kind_of(dtype) == 1:
         old, new = torch.iinfo(tensor.dtype), torch.iinfo(dtype)
         if new.min <= old.min and old.max <= new.max:
             return result
-    changed = result.to(tensor.dtype) != tensor
+    changed = result.isinf() & tensor.isfinite() if dtype is torch.float16 else result.to(tensor.dtype) != tensor
     if tensor.dtype.is_signed != dtype.is_signed:  # A wrapped sign survives the round trip.
         changed |= (tensor if tensor.dtype.is_signed else result) < 0
     if torch.compiler.is_compiling():
@@ -48,6 +71,8 @@ def fill_value(value: Any, dtype: torch.dtype) -> Any:
     if type(value) is int and value == 0:
         return value
     if isinstance(value, (np.generic, Tensor)) and value.ndim == 0:
+        if isinstance(value, Tensor) and torch.compiler.is_compiling():
+            return cast(value.detach(), dtype)
         value = value.item()
     if not isinstance(value, NUMBERS):
         raise ValueError(f"expected a number to fill with, found {value!r:.80}")

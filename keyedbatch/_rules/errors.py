@@ -11,7 +11,11 @@ class RefusedError(ValueError, RuntimeError):
     """A value that torch refused. Torch raises `RuntimeError` for those, so either `except` clause catches this."""
 
 
-_PLAIN = (ValueError, KeyError, IndexError, TypeError, NotImplementedError, RefusedError)
+class NotNumbersError(ValueError):
+    """Nested lists hold a string or another object, so they may be meant as a column."""
+
+
+_PLAIN = (ValueError, KeyError, IndexError, TypeError, NotImplementedError, RefusedError, NotNumbersError)
 
 
 def show(path: tuple[str, ...]) -> str:

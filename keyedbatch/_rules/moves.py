@@ -8,7 +8,13 @@ from torch import Tensor
 from torch.types import Device
 from typing_extensions import Self
 
+from keyedbatch._rules.dtypes import check_dtype
+
 _RANK_OF_FORMAT = {torch.channels_last: 4, torch.channels_last_3d: 5}
+
+
+def suits(memory_format: torch.memory_format, tensor: Tensor) -> bool:
+    return _RANK_OF_FORMAT.get(memory_format, tensor.ndim) == tensor.ndim
 
 
 def mover(
@@ -34,8 +40,7 @@ def _mover(
     copy: bool = False,
     memory_format: torch.memory_format | None = None,
 ) -> Callable[[Tensor], Tensor]:
-    if dtype is not None and not isinstance(dtype, torch.dtype):
-        raise TypeError(f"expected a torch.dtype, found {dtype!r}")
+    check_dtype(dtype)
     device = None if device is None else torch.device(device)
     spare = spare_integers and dtype is not None and (dtype.is_floating_point or dtype.is_complex)
 
@@ -46,7 +51,7 @@ def _mover(
             if dtype is None or (spare and not (own.is_floating_point or (own.is_complex and dtype.is_complex)))
             else dtype
         )
-        if memory_format is None or _RANK_OF_FORMAT.get(memory_format, tensor.ndim) != tensor.ndim:
+        if memory_format is None or not suits(memory_format, tensor):
             if target is own and not copy and (device is None or tensor.device == device):
                 return tensor
             return tensor.to(device, target, non_blocking, copy)
