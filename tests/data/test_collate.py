@@ -224,6 +224,9 @@ def test_a_bad_item_is_reported_with_sample_key_and_position(bad, options):
         (under("x", [1]), {"pad": True, "masks": True}, ValueError, ["masks"]),
         (under("x", [1]), {"ragged": True}, ValueError, ["ragged"]),
         (under("x", [1]), {"side": "up"}, ValueError, ["'up'"]),
+        (under("x", [1], [2, 3]), {"pad": {"typo": 0}}, ValueError, ["'x'", "'typo'"]),
+        ([[1, 2], [3, 4]], {"pad": True}, ValueError, ["kb.pad"]),
+        ([(ones(1), 0), (ones(2), 1)], {}, ValueError, ["sample 1", "pad=True"]),
         ([(1, 2), (1, 2), (1,)], {}, ValueError, ["sample 0", "sample 2"]),
     ],
 )

@@ -270,6 +270,19 @@ def test_an_integer_dtype_never_rounds(build):
         build([[1], [1.5]], dtype=torch.long)
 
 
+@BUILDERS
+def test_a_floating_dtype_never_overflows(build):
+    with pytest.raises(ValueError, match="cannot hold 70000"):
+        build([[1], [70000]], dtype=torch.half)
+
+
+@BUILDERS
+@pytest.mark.parametrize("dtype", ["float32", np.float32, float])
+def test_a_dtype_must_be_torchs(build, dtype):
+    with pytest.raises(TypeError, match=r"torch\.dtype"):
+        build([[1]], dtype=dtype)
+
+
 def test_a_mask_must_cover_every_dimension_that_varies():
     images = [ones(2, 3), ones(2, 3), ones(2, 4)]
     assert kb.pad(images).shape == (3, 2, 4)

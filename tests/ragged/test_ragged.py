@@ -284,6 +284,16 @@ def test_equality_is_one_bool_over_structure_and_values():
         operator.eq(docs(), 1)
 
 
+def test_a_comparison_has_no_truth():
+    with pytest.raises(ValueError, match="ambiguous"):
+        bool(docs() > 9)
+
+
+def test_rows_can_be_put_together_again():
+    assert Ragged(list(docs())) == docs()
+    assert torch.equal(kb.pad(list(docs())), docs().padded())
+
+
 def test_to():
     assert docs().to(torch.half).dtype == torch.half
     moved = docs().to("meta")
