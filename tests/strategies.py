@@ -68,7 +68,7 @@ class Tree:
         # An empty list would be stored as a tensor, so the way to an empty column is to cut a full one down.
         full = like(self, 0, [n or 1 for n in self.size])
         full.entries = {key: full.entries[key] if isinstance(self.entries[key], Column) else None for key in data}
-        result = full.build()[tuple(slice(n) for n in self.size)]
+        result = full.build()[tuple(slice(n) for n in self.size)].clone()
         result.update({key: value for key, value in data.items() if not isinstance(value, list)})
         return result
 

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -101,6 +102,12 @@ class Mutations(RuleBasedStateMachine):
         pairs = [(key, self.value(kind, batch, other)) for key, kind, other in items]
         self.attempt(lambda: batch.update(pairs))
 
+    @rule(number=PICKS, key=KEYS, other=KEYS, last=VALUES)
+    def swap(self, number, key, other, last):
+        batch = self.pick(number)
+        pairs = [(key, batch.get(other)), (other, batch.get(key)), ("last", self.value(last, batch, number))]
+        self.attempt(lambda: batch.update(pairs))
+
     @rule(number=PICKS, key=KEYS, how=st.sampled_from(["pop", "pop", "popitem", "clear"]))
     def remove(self, number, key, how):
         batch = self.pick(number)
@@ -144,6 +151,16 @@ class Mutations(RuleBasedStateMachine):
     def holds(self):
         for batch in self.held:
             check_invariant(batch)
+
+    @invariant()
+    def a_child_has_one_parent_and_cannot_change_its_size(self):
+        children = [value for batch in self.held for value in batch.values() if isinstance(value, BatchedDict)]
+        assert len(set(map(id, children))) == len(children)
+        for child in children:
+            if child.ndim and child.size(0):
+                nothing = torch.zeros(0, *child.batch_size[1:], dtype=torch.long, device=DEVICE)
+                with pytest.raises(ValueError, match="nested"):
+                    child.gather(0, nothing, inplace=True)
 
 
 TestMutations = Mutations.TestCase

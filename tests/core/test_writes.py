@@ -1,5 +1,7 @@
 """A write that one leaf cannot take must be refused before any leaf changes."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -109,8 +111,40 @@ def test_a_view_writes_through_to_the_tensors():
 )
 def test_a_write_under_fewer_batch_dims_cannot_break_the_source(view):
     b = BatchedDict(sub=BatchedDict(id=[["a", "b"], ["c", "d"]], batch_dims=2))
-    view(b)[0] = {"id": "z"}
+    with contextlib.suppress(ValueError):
+        view(b)[0] = {"id": "z"}
     check_invariant(b)
+
+
+SHARING = {
+    "slice": lambda b: b[:1],
+    "split": lambda b: b.split(1)[0],
+    "reshape": lambda b: b.reshape(2),
+    "copy": lambda b: b.copy(),
+    "select": lambda b: b.select("x", "id"),
+    "copy of a slice": lambda b: b[:1].copy(),
+    "select of a slice": lambda b: b[:1].select("x", "id"),
+    "rebuilt slice": lambda b: BatchedDict(b[:1]),
+    "cpu": lambda b: b.cpu(),
+    "detach": lambda b: b.detach(),
+    "contiguous": lambda b: b.contiguous(),
+    "clone": lambda b: b.clone(),
+}
+
+
+@pytest.mark.parametrize("way", SHARING)
+def test_a_write_through_shared_tensors_never_tears_a_row(way):
+    b = BatchedDict(x=[1, 2], id=["one", "two"])
+    with contextlib.suppress(ValueError):
+        SHARING[way](b)[0] = {"x": 9, "id": "nine"}
+    assert b[0].tolist() in ({"x": 1, "id": "one"}, {"x": 9, "id": "nine"})
+
+
+@pytest.mark.parametrize("own", [lambda b: b[:1].clone(), lambda b: b[[0]], lambda b: b[:1] + 0, lambda b: b.flip(0)])
+def test_a_result_with_its_own_tensors_takes_writes(own):
+    result = own(BatchedDict(x=[1, 2], id=["one", "two"]))
+    result[0] = {"x": 9, "id": "nine"}
+    assert result[0].tolist() == {"x": 9, "id": "nine"}
 
 
 def test_a_child_that_a_refused_update_put_back_is_still_nested():

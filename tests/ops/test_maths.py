@@ -56,14 +56,6 @@ def fixed(seed=0, dtype=torch.float32):
     return Tree((3,), ["n"], {"x": tensor(3), "id": Column(["a", "b", "c"]), "sub": child, "tag": "text"})
 
 
-def check(operation, expected, sources):
-    if isinstance(expected, Exception):
-        with pytest.raises(ValueError if isinstance(expected, RuntimeError) else type(expected), match="key "):
-            operation()
-    else:
-        assert_same_gradients(assert_matches(operation(), expected, exact=False), sources, exact=False)
-
-
 def nonzero(tree):
     return tree.map(lambda t: t.masked_fill(t == 0, 1))
 
@@ -76,14 +68,15 @@ def per_row(tensor, leaf, ndim):
     )
 
 
-def check_operator(op, operation, expected, sources):
-    if op is operator.floordiv and not isinstance(expected, Exception):  # Torch has no gradient for it.
-        assert_matches(operation(), expected)
-    elif type(expected) is NotImplementedError:
-        with pytest.raises(NotImplementedError, match="key "):
+def check_operator(operation, expected, sources):
+    if isinstance(expected, Exception):
+        with pytest.raises(ValueError if type(expected) is RuntimeError else type(expected), match="key "):
             operation()
-    else:
-        check(operation, expected, sources)
+        return
+    pairs = assert_matches(operation(), expected, exact=False)
+    # Torch has no derivative for `//`, or for a number `%` a tensor.
+    if not isinstance(attempt(assert_same_gradients, [(t, t) for _, t in pairs], sources), RuntimeError):
+        assert_same_gradients(pairs, sources, exact=False)
 
 
 @given(trees(), OPERATORS, st.sampled_from([2, 1.5, True, np.float64(0.5), np.int32(3)]), st.booleans())
@@ -91,7 +84,7 @@ def test_operators_with_a_number(tree, op, number, reflected):
     plain = number.item() if isinstance(number, np.generic) else number
     expected = attempt(tree.map, lambda t: op(plain, t) if reflected else op(t, plain))
     b = tree.build()
-    check_operator(op, lambda: op(number, b) if reflected else op(b, number), expected, [tree])
+    check_operator(lambda: op(number, b) if reflected else op(b, number), expected, [tree])
 
 
 @given(trees(dtypes=NUMERIC), OPERATORS, st.booleans(), st.data())
@@ -104,7 +97,7 @@ def test_a_tensor_broadcasts_against_the_batch_size(tree, op, reflected, data):
         return op(rows, t) if reflected else op(t, rows)
 
     b, sources = tree.build(), [tree, Tree((), [], {"tensor": tensor})]
-    check_operator(op, lambda: op(tensor, b) if reflected else op(b, tensor), attempt(tree.map, leaf), sources)
+    check_operator(lambda: op(tensor, b) if reflected else op(b, tensor), attempt(tree.map, leaf), sources)
 
 
 @given(trees(), OPERATORS, st.data())
@@ -112,7 +105,7 @@ def test_containers_pair_by_key_and_broadcast(tree, op, data):
     other = like(tree, 1, data.draw(st.just(tree.size) | broadcastable(tree.size)))
     expected = attempt(tree.map, op, take(nonzero(other), other.rows().expand(tree.size)))
     a, b = tree.build(), nonzero(other).build(reverse=True)
-    check_operator(op, lambda: op(a, b), expected, [tree, other])
+    check_operator(lambda: op(a, b), expected, [tree, other])
 
 
 def test_the_first_container_broadcasts_too_and_its_columns_follow():
