@@ -119,7 +119,7 @@ class Mutations(RuleBasedStateMachine):
     def view(self, number, view):
         self.attempt(lambda: view(self.pick(number)))
 
-    @rule(number=PICKS, index=st.sampled_from([0, -1, slice(1, None), [1, 0], ..., (0, 0), 4]), spoil=PICKS)
+    @rule(number=PICKS, index=st.sampled_from([0, -1, slice(1, None), [-1, 0], ..., (0, 0), 4]), spoil=PICKS)
     def write_rows(self, number, index, spoil):
         batch = self.pick(number)
 

@@ -132,6 +132,13 @@ def test_names_follow_an_index(index, names):
     assert result.names == result["next"].names == names
 
 
+def test_index_tensors_that_a_slice_separates_come_first():
+    b = BatchedDict(x=torch.ones(2, 3, 4, 5), batch_dims=4, names=["a", "b", "c", "d"])
+    apart, together = b[:, [0], :, [0]], b[:, [0], [0]]
+    assert (apart.batch_size, apart.names) == ((1, 2, 4), [None, "a", "c"])
+    assert (together.batch_size, together.names) == ((2, 1, 5), ["a", None, "d"])
+
+
 @pytest.mark.parametrize(
     "index",
     [

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -117,6 +118,12 @@ def test_movedim(tree, data):
     kind = data.draw(st.sampled_from([dims(tree.ndim), orders.map(lambda o: o[:count]), dim_lists(tree.ndim)]))
     operation = data.draw(calls("movedim", source=data.draw(kind), destination=data.draw(kind)))
     check_rows(tree, operation, names=rearranged_names(tree, operation), view=True)
+
+
+@pytest.mark.parametrize("destination", list(itertools.permutations(range(3), 2)))
+def test_movedim_of_several_dims(destination):
+    x = torch.arange(24).view(2, 3, 4)
+    assert torch.equal(BatchedDict(x=x, batch_dims=3).movedim((0, 2), destination)["x"], x.movedim((0, 2), destination))
 
 
 @given(trees(lengths=st.sampled_from([1, 2, 1, 3, 0])), st.data())
