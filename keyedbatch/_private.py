@@ -23,8 +23,13 @@ def _run_while_tracing(fn: F) -> F:
 
 
 def is_eager() -> bool:
-    """Whether tensors have values and memory of their own: outside compile, export and `torch.func` transforms."""
-    return not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+    """Whether tensors have values and memory of their own: outside compilers, tracers and `torch.func`."""
+    return not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether a tensor's values can be looked at for free."""
+    return type(tensor) is Tensor and tensor.is_cpu and is_eager()
 
 
 def require(condition: Tensor, message: str) -> None:
@@ -33,6 +38,10 @@ def require(condition: Tensor, message: str) -> None:
         torch._assert_async(condition, message)
     elif not condition.is_meta and not condition:
         raise ValueError(message)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor], non_blocking: bool) -> None:
+    torch._foreach_copy_(targets, sources, non_blocking)
 
 
 def autograd_refuses_write(tensor: Tensor) -> bool:

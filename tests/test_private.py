@@ -42,6 +42,12 @@ def test_autograd_refuses_write(grad, view):
         target.copy_(torch.ones((), requires_grad=True))
 
 
+def test_copy_all():
+    targets = [torch.zeros(2), torch.zeros(2, 2, dtype=torch.long)[:, 0]]
+    _private.copy_all(targets, [torch.ones(2), torch.arange(2)], False)
+    assert [target.tolist() for target in targets] == [[1, 1], [0, 1]]
+
+
 class Spy:
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):

@@ -20,7 +20,7 @@ def check_rows(rows: Shape, size: Shape) -> None:
 
 
 def _check_whole(node: Node, unchanged: Callable[[], bool]) -> None:
-    if getattr(node, "_view", False) and not unchanged():
+    if node._view and not unchanged():
         raise ValueError(
             "this container is a view: it shares its tensors with another, but not this leaf, so the write would "
             "tear that one's rows. Assign through that one in one step, as in b[t, i] = row, or clone() this one"

@@ -61,6 +61,8 @@ def pointwise(node: N, fn: Function, args: tuple[Any, ...], kwargs: dict[str, An
         if len(args) == 2 and (type(args[1]) is float or type(args[1]) is int):
             number = args[1]
             return map_values(node, lambda t: fn(t, number))
+        if len(args) == 2 and isinstance(args[1], Node) and node.batch_size == args[1].batch_size:
+            return _zip(fn, list(args), [0, 1], 0)  # type: ignore[no-any-return]
     call, count, names = fn, len(args), list(kwargs)
     if names:
 
@@ -73,7 +75,7 @@ def pointwise(node: N, fn: Function, args: tuple[Any, ...], kwargs: dict[str, An
 
 def _zip(fn: Function, operands: list[Any], slots: list[int], depth: int) -> Any:
     """`slots` are the positions of the containers among `operands`."""
-    nodes = [operands[slot] for slot in slots]
+    nodes = operands if len(slots) == len(operands) else [operands[slot] for slot in slots]
     first, ndim = nodes[0], nodes[0]._ndim
     pair = len(slots) == len(operands) == 2
     groups = zip(dict.keys(first), zip(*paired(nodes)))
@@ -88,9 +90,9 @@ def _zip(fn: Function, operands: list[Any], slots: list[int], depth: int) -> Any
             leaves = list(operands)
             for slot, value in zip(slots, group):
                 leaves[slot] = value
-            if all([isinstance(value, Node) for value in group]):
+            if isinstance(group[0], Node) and isinstance(group[-1], Node):
                 for child in group[1:]:
-                    if child._ndim > ndim and child.batch_size != group[0].batch_size:
+                    if group[0]._ndim > ndim and isinstance(child, Node) and child.batch_size != group[0].batch_size:
                         raise ValueError(
                             f"batch sizes {tuple(group[0].batch_size)} and {tuple(child.batch_size)} differ"
                         )

@@ -36,22 +36,23 @@ def _sized(fn: JoinFn, stand_ins: Any) -> Shape:
         raise locate(error) from None
 
 
-def map_values(node: N, fn: TensorFn, depth: int = 0) -> N:
-    """Apply a function that keeps shapes to every tensor. Columns and constants pass through."""
+def map_values(node: N, fn: TensorFn, views: bool = False, depth: int = 0) -> N:
+    """Apply a function that keeps shapes to every tensor. Columns are copied, unless it makes `views`."""
     entries: dict[str, Any] = {}
+    view = views and node._view
     try:
         for key, value in dict.items(node):
             if isinstance(value, Tensor):
                 entries[key] = fn(value)
             elif isinstance(value, Node):
-                entries[key] = map_values(value, fn, depth + 1)
+                entries[key] = map_values(value, fn, views, depth + 1)
             elif isinstance(value, Ragged):
-                entries[key] = value._map(fn)
+                entries[key], view = value._map(fn), views
             else:
-                entries[key] = columns.copy(value, node._ndim) if isinstance(value, list) else value
+                entries[key] = columns.copy(value, node._ndim) if isinstance(value, list) and not views else value
     except Exception as error:
         raise locate(error, key) from None
-    return make(node, entries, node._ndim, node._size, node._names, depth)
+    return make(node, entries, node._ndim, node._size, node._names, depth, view)
 
 
 def map_tensors(
@@ -104,15 +105,13 @@ def map_rows(
     size, names = node._size, node._names
     if size is not None:
         size = _sized(fn, stand_in(size, device))
-    result = make(node, entries, node._ndim + shift, size, names and moved_names(names, origin, shift), depth)
-    if copied and _makes_views(node, fn, pick, device):
-        result._view = True
-    return result
+    view = copied and _makes_views(node, fn, pick, device)
+    return make(node, entries, node._ndim + shift, size, names and moved_names(names, origin, shift), depth, view)
 
 
 def _makes_views(node: Node, fn: TensorFn, pick: Pick, device: torch.device | None) -> bool:
-    if pick is not None or not is_eager():
-        return pick is not None and not isinstance(pick, Tensor)
+    if not is_eager() or pick is not None:
+        return isinstance(pick, (int, slice))
     probe = stand_in(node.batch_size, device)
     return fn(probe).untyped_storage() is probe.untyped_storage()
 
@@ -126,7 +125,7 @@ def follow(node: Node, value: Any, fn: TensorFn, pick: Pick, device: torch.devic
         return columns.take(columns.items_of(value, size), fn(columns.row_numbers(size, device=device)))
     if isinstance(value, Ragged):
         value = value._lower(node._ndim)
-        return value[pick] if pick is not None else value._follow(fn, device)._settle()
+        return value[pick] if isinstance(pick, (int, slice, Tensor)) else value._follow(fn, device)._settle()
     return value
 
 
@@ -157,13 +156,9 @@ def fan_rows(
     keys, ndim = list(dict.keys(node)), node._ndim + shift
     names = node._names and moved_names(node._names, range(dim), shift)
     if node._size is None:
-        results = [make(node, zip(keys, row), ndim, None, names, depth) for row in zip(*pieces)]
-    else:
-        parts = enumerate(fn(stand_in(node._size)))
-        results = [make(node, zip(keys, [p[i] for p in pieces]), ndim, part.shape, names, depth) for i, part in parts]
-    for result in results if copied else ():
-        result._view = True
-    return results
+        return [make(node, zip(keys, row), ndim, None, names, depth, copied) for row in zip(*pieces)]
+    rows = zip(fn(stand_in(node._size)), *pieces)
+    return [make(node, zip(keys, row), ndim, part.shape, names, depth, copied) for part, *row in rows]
 
 
 def _pieces(value: Any, size: Shape, fn: Any, picks: Sequence[int | slice], dim: int) -> list[Any]:

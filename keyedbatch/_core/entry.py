@@ -63,7 +63,9 @@ def _stacked(value: Any) -> Tensor:
 
 
 def as_dict(mapping: Any) -> dict[Any, Any]:
-    return mapping if isinstance(mapping, dict) else {key: mapping[key] for key in mapping.keys()}  # noqa: SIM118
+    if type(mapping) is dict or isinstance(mapping, Node):
+        return mapping
+    return {key: mapping[key] for key in mapping.keys()}  # noqa: SIM118 (a TensorDict iterates over rows)
 
 
 def own_size(mapping: Any) -> Shape | None:
@@ -153,37 +155,49 @@ class Entry:
         if depth >= MAX_DEPTH:
             raise too_deep()
         ndim = len(size)
-        node._ndim, node._size, node._names, node._depth = ndim, size, names, depth
-        shaped = paths = False
-        checked: dict[str, Any] = {}
+        node._ndim, node._size, node._names, node._depth, node._view = ndim, size, names, depth, False
+        rows = size[0] if ndim == 1 else -1
+        shaped = False
+        converted: dict[str, Any] = {}
         for key, value in entries.items():
             if not isinstance(key, str):
-                dict.update(node, checked)
-                checked, paths = {}, True
-                self.assign(node, as_path(key), value)
-                continue
-            if paths and dict.__contains__(node, key):
+                return self._fill_by_path(node, entries, converted)
+            if isinstance(value, Tensor):
+                shape = value.shape
+                if (shape and shape[0] == rows) or shape[:ndim] == size:
+                    shaped = True
+                    continue
+            try:
+                converted[key] = value = self.admit(value, size, names, depth)
+            except Exception as error:
+                raise locate(error, key) from None
+            shaped = shaped or isinstance(value, SHAPED)
+        dict.update(node, entries)
+        if converted:
+            dict.update(node, converted)
+        node._size = None if shaped else size
+        return node
+
+    def _fill_by_path(self, node: N, entries: Any, converted: dict[str, Any]) -> N:
+        size = node._size
+        for key, value in entries.items():
+            if isinstance(key, str) and dict.__contains__(node, key):
                 raise locate(ValueError("a path already stored values under this key; give the key first"), key)
-            if isinstance(value, Tensor) and value.shape[:ndim] == size:
-                shaped = True
+            if key in converted:
+                put(node, key, converted[key])
             else:
-                try:
-                    value = self.admit(value, size, names, depth)
-                except Exception as error:
-                    raise locate(error, key) from None
-                shaped = shaped or isinstance(value, SHAPED)
-            checked[key] = value
-        dict.update(node, checked)
-        node._size = None if shaped else node._size
+                self.assign(node, as_path(key), value, size)
         return node
 
     def admit(self, value: Any, size: Shape, names: Names, depth: int) -> Any:
         """Return `value` as it is to be stored in a container of this size, names and depth."""
+        if type(value) is dict:
+            return self.fill(dict.__new__(self.target._plain._classes[len(size)]), value, size, names, depth + 1)
         if isinstance(value, Tensor):
             return check_tensor(value, size)
         if isinstance(value, Node):
             return self._admit_node(value, size, names, depth + 1)
-        if type(value) is not dict and not isinstance(value, Mapping):
+        if not isinstance(value, Mapping):
             return fit_leaf(as_leaf(value), size)
         own = own_size(value)
         if own is not None and len(own) > len(size):
@@ -271,7 +285,5 @@ def regroup(node: N, size: Shape, depth: int = 0) -> N:
             raise locate(error, key) from None
     names = node._names and as_names((node._names + (None,) * ndim)[:ndim], ndim)
     shaped = any([isinstance(value, SHAPED) for value in entries.values()])
-    result = make(node, entries, ndim, None if shaped else size, names, depth)
-    if ndim < node._ndim and any([isinstance(value, (list, Ragged)) for value in entries.values()]):
-        result._view = True
-    return result
+    lowered = ndim < node._ndim and any([isinstance(value, (list, Ragged)) for value in entries.values()])
+    return make(node, entries, ndim, None if shaped else size, names, depth, node._view or lowered)

@@ -1,5 +1,6 @@
 """The state of a container, and the trusted ways to make and change one."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -26,7 +27,7 @@ class Node(dict[str, Any]):
     _size: Shape | None  # The batch size, if no value has a shape to read it from.
     _names: Names
     _depth: int  # How many containers lie above. A container has at most one parent, so that trees stay trees.
-    _view: bool  # Set only if the tensors are views of another container's, but columns or `Ragged` leaves are copies.
+    _view: bool  # Whether the tensors are views of another container's, but columns or `Ragged` leaves are copies.
     _witness: str  # Set only to spare `batch_size` a long search: a key whose value had a shape.
 
     # DDP, accelerate and others rebuild a dict as `type(b)(pairs)`. So each number of batch dimensions from 2 up
@@ -52,7 +53,7 @@ class Node(dict[str, Any]):
                 return value.shape[: self._ndim]
             if isinstance(value, (Node, Ragged)):
                 return value.batch_size[: self._ndim]
-            skipped += 1
+            skipped += 1  # noqa: SIM113 (enumerate would slow every operation)
         raise RuntimeError("the container was emptied through dict's own methods, which bypass its checks")
 
     @property
@@ -85,7 +86,7 @@ class Node(dict[str, Any]):
         """The position of a batch dimension, among `added` more than we have."""
         ndim = self._ndim + added
         if type(dim) is int and 0 <= dim < ndim:
-            return dim
+            return operator.index(dim)  # Pins a dim that Dynamo made symbolic.
         if ndim == 0:
             raise no_batch(self)
         return resolve_dim(dim, ndim, self._names)
@@ -94,7 +95,7 @@ class Node(dict[str, Any]):
 SHAPED = (Tensor, Node, Ragged)
 
 
-def make(like: N, entries: Any, ndim: int, size: Shape | None, names: Names, depth: int) -> N:
+def make(like: N, entries: Any, ndim: int, size: Shape | None, names: Names, depth: int, view: bool = False) -> N:
     """A container of the same class as `like`, from values that are known to fit."""
     node: N = dict.__new__(like._classes[ndim])
     dict.update(node, entries)
@@ -102,6 +103,7 @@ def make(like: N, entries: Any, ndim: int, size: Shape | None, names: Names, dep
     node._size = size
     node._names = names
     node._depth = depth
+    node._view = view
     return node
 
 
@@ -109,7 +111,7 @@ def with_keys(like: N, entries: dict[str, Any], depth: int) -> N:
     """Like `make`, for a result with other keys, which may lack a declared field or any value with a shape."""
     kind: Any = like if all([field in entries for field in like._fields]) else like._plain
     size = None if any([isinstance(value, SHAPED) for value in entries.values()]) else tuple(like.batch_size)
-    return make(kind, entries, like._ndim, size, like._names, depth)  # type: ignore[no-any-return]
+    return make(kind, entries, like._ndim, size, like._names, depth, like._view)  # type: ignore[no-any-return]
 
 
 def copy_nodes(node: N, depth: int = 0) -> N:
@@ -117,7 +119,7 @@ def copy_nodes(node: N, depth: int = 0) -> N:
     entries = {
         key: copy_nodes(value, depth + 1) if isinstance(value, Node) else value for key, value in dict.items(node)
     }
-    return make(node, entries, node._ndim, node._size, node._names, depth)
+    return make(node, entries, node._ndim, node._size, node._names, depth, node._view)
 
 
 def nodes_of(node: Node) -> list[Node]:

@@ -6,18 +6,15 @@ import torch
 from torch import Tensor
 
 from keyedbatch._core.engine import TensorFn
-from keyedbatch._private import is_eager
 from keyedbatch._rules.dims import Shape
-
-
-def is_readable(index: Tensor) -> bool:
-    """Whether the values of an index can be looked at for free."""
-    return type(index) is Tensor and index.is_cpu and is_eager()
 
 
 def in_range(index: Tensor, length: int) -> bool:
     if index.numel() == 0:
         return True
+    if index.numel() <= 64:
+        values = (index if index.ndim == 1 else index.reshape(-1)).tolist()
+        return bool(min(values) >= 0 and max(values) < length)
     low, high = torch.aminmax(index)
     return low.item() >= 0 and high.item() < length
 
@@ -33,11 +30,15 @@ def flat_rows(coordinates: Sequence[Tensor], size: Shape) -> Tensor:
 def row_taker(rows: Tensor, ndim: int, otherwise: TensorFn) -> TensorFn:
     """A function that takes `rows` from a tensor's first `ndim` dimensions, counted as one.
 
-    Flattening a strided leaf would copy all of it, so those, and leaves on other devices, go to `otherwise`.
+    Leaves on other devices go to `otherwise`, as do those whose rows are scattered in memory.
     """
     shape = rows.shape
     if len(shape) == 1 and ndim == 1:
-        return lambda t: t.index_select(0, rows) if t.is_cpu and t.is_contiguous() else otherwise(t)
+        return lambda t: (
+            t.index_select(0, rows)
+            if t.is_cpu and (t.is_contiguous() or t.ndim == 1 or t.stride(-1) == 1)
+            else otherwise(t)
+        )
     flat = rows.reshape(-1)
 
     def take(t: Tensor) -> Tensor:

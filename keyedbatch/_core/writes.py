@@ -1,6 +1,7 @@
 """Write into existing leaves. Every leaf is checked before the first one is written."""
 
 from collections.abc import Callable, Mapping
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ from keyedbatch._core.edits import check_rows, plan_edit
 from keyedbatch._core.engine import describe, stand_in
 from keyedbatch._core.entry import as_dict, as_leaf
 from keyedbatch._core.node import Node
-from keyedbatch._private import autograd_refuses_write, is_eager
+from keyedbatch._private import autograd_refuses_write, copy_all, is_eager
 from keyedbatch._ragged.parse import SEQUENCES, Nest
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape
 from keyedbatch._rules.dtypes import NUMBERS, UNSIGNED, cast, fill_value, signed
 from keyedbatch._rules.errors import different_keys, locate
+
+_SHAPE = attrgetter("shape")
 
 
 def check_writable(tensor: Tensor, with_grad: bool = False) -> None:
@@ -153,8 +156,49 @@ def _check_twins(targets: list[Tensor], sources: list[Any]) -> None:
                 raise _twins()
 
 
+def _pair_plain(node: Node, rows: Any, targets: list[Tensor], sources: list[Tensor]) -> bool:
+    if not isinstance(rows, dict) or len(rows) != len(node):
+        return False
+    for key, target in dict.items(node):
+        source = dict.get(rows, key)
+        if type(target) is not Tensor or type(source) is not Tensor:
+            if not (isinstance(target, Node) and _pair_plain(target, source, targets, sources)):
+                return False
+        elif target.dtype is not source.dtype or target.requires_grad or source.requires_grad or target.is_inference():
+            return False
+        else:
+            targets.append(target)
+            sources.append(source)
+    return True
+
+
+def _copy_plain(node: Node, index: Any, rows: Any, non_blocking: bool) -> bool:
+    """Write in one call, if all leaves are separate, contiguous tensors that need no conversion."""
+    targets: list[Tensor] = []
+    sources: list[Tensor] = []
+    if not (is_eager() and _pair_plain(node, rows, targets, sources) and targets):
+        return False
+    try:
+        written = set(map(Tensor.untyped_storage, targets))
+        if len(written) < len(targets) or not written.isdisjoint(map(Tensor.untyped_storage, sources)):
+            return False
+        views = targets if type(index) is tuple else list(map(itemgetter(index), targets))
+    except (IndexError, ValueError, RuntimeError):  # The full plan words these.
+        return False
+    if not all(map(Tensor.is_contiguous, targets)) or list(map(_SHAPE, views)) != list(map(_SHAPE, sources)):
+        return False
+    copy_all(views, sources, non_blocking)
+    return True
+
+
 def write_rows(node: Node, index: Any, rows: Any, non_blocking: bool = False) -> None:
     """`node[index] = rows`, for an int, a slice, or an index that `resolve_index` returned."""
+    if (
+        not isinstance(index, Tensor)
+        and (type(index) is not tuple or not index)
+        and _copy_plain(node, index, rows, non_blocking)
+    ):
+        return
     size: Shape = node.batch_size
     if type(index) is int and -size[0] <= index < size[0]:
         size = tuple(size)[1:]
@@ -162,6 +206,7 @@ def write_rows(node: Node, index: Any, rows: Any, non_blocking: bool = False) ->
         items = index if isinstance(index, tuple) else (index,)
         devices = [item.device for item in items if isinstance(item, Tensor) and not item.is_cpu]
         size = stand_in(size, devices[0] if devices else None)[index].shape  # This checks the bounds, too.
-    write = Write(index, size, node._ndim)
+    write = Write((), size, node._ndim)
+    write.index = index  # As an argument of a class, a slice would have its symbolic bounds pinned.
     write.add(node, rows, torch.compiler.is_compiling())
     write.commit(non_blocking)

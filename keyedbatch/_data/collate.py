@@ -1,6 +1,7 @@
 """Turn a sequence of samples into one container."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,21 +13,14 @@ from torch.utils.data import default_collate, get_worker_info
 from keyedbatch._batched_dict import BatchedDict
 from keyedbatch._core import columns
 from keyedbatch._core.entry import regroup, size_of_rank
-from keyedbatch._core.node import Node, make, nodes_of, set_depth, with_keys
+from keyedbatch._core.node import SHAPED, Node, make, nodes_of, set_depth
 from keyedbatch._data.rows import Fetched
 from keyedbatch._ops.combine import stack
 from keyedbatch._packing.buffers import LARGE_BYTES
 from keyedbatch._private import default_collate_fn_map
+from keyedbatch._ragged.masks import MAX_ELEMENTS, Side, check_side
 from keyedbatch._ragged.pad import pad_nest
-from keyedbatch._ragged.parse import (
-    MAX_ELEMENTS,
-    SEQUENCES,
-    Nest,
-    Side,
-    check_nesting,
-    check_side,
-    flatten,
-)
+from keyedbatch._ragged.parse import SEQUENCES, Nest, check_nesting, flatten
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape, as_int
 from keyedbatch._rules.dtypes import NUMBERS, cast, from_array, is_numeric_array
@@ -69,9 +63,9 @@ def collate(
       text   ['a b c', 'd']
       mask   [2, 3] bool cpu
     """
-    if isinstance(samples, Fetched) and not (pad or masks or ragged or dtypes) and batch_dims == 1:
+    if type(samples) is Fetched and not (pad or masks or ragged or dtypes) and batch_dims == 1:
         return samples.whole()
-    if isinstance(samples, (Mapping, str)):
+    if type(samples) is not list and isinstance(samples, (Mapping, str)):
         raise ValueError(f"expected a sequence of samples, found one {type(samples).__name__}; put it in a list")
     samples = samples if type(samples) is list else list(samples)
     if not samples:
@@ -105,6 +99,26 @@ def _repeated(column: Any, size: Shape) -> Any:
     return columns.fit(column, size)
 
 
+def _groups(samples: Sequence[Any], keys: list[Any]) -> list[list[Any]]:
+    """For each key, the samples' values."""
+    kinds = set(map(type, samples))
+    if all(kind is dict or issubclass(kind, Node) for kind in kinds) and sum(map(len, samples)) == len(keys) * len(
+        samples
+    ):
+        try:
+            if kinds == {dict}:
+                return [[sample[key] for sample in samples] for key in keys]
+            return [list(map(dict.__getitem__, samples, itertools.repeat(key))) for key in keys]
+        except KeyError:
+            pass
+    for number, sample in enumerate(samples):
+        if not isinstance(sample, Mapping):
+            raise ValueError(f"sample 0 has a mapping here, but sample {number} has {sample!r:.60}")
+        if set(sample.keys()) != set(keys):
+            raise different_keys(keys, sample.keys(), f"sample {number}, unlike sample 0")
+    return [[sample[key] for sample in samples] for key in keys]
+
+
 class _Plan:
     """The options of one call, by path, and the masks made so far."""
 
@@ -123,16 +137,16 @@ class _Plan:
         check_side(side)
         if batch_dims < 1:
             raise ValueError(f"batch_dims counts the dimension of the samples, so it is at least 1; found {batch_dims}")
-        if not isinstance(pad, (Mapping, bool)) and pad is not None:
+        if pad is not None and not isinstance(pad, (bool, Mapping)):
             raise ValueError(f"pad= is True, or maps keys to padding values as in {{'ids': 0}}; found {pad!r}")
-        if not isinstance(masks or {}, Mapping) or not isinstance(ragged, Iterable):
+        if (masks and not isinstance(masks, Mapping)) or isinstance(ragged, bool):
             raise ValueError("masks= maps padded keys to new keys, as in {'ids': 'mask'}, and ragged= lists keys")
         self.side, self.multiple_of, self.batch_dims, self.max_elements = side, multiple_of, batch_dims, max_elements
         self.ragged_dims = ragged_dims
         self.pad_all = pad is True
         self.pad = {} if isinstance(pad, bool) else _by_path(pad)
-        self.masks = {path: as_path(key) for path, key in _by_path(masks).items()}
-        self.ragged = {as_path(key) for key in ([ragged] if isinstance(ragged, str) else ragged)}
+        self.masks = {path: as_path(key) for path, key in _by_path(masks).items()} if masks else {}
+        self.ragged = {as_path(key) for key in ([ragged] if isinstance(ragged, str) else ragged)} if ragged else set()
         self.dtypes = _by_path(dtypes)
         self.unused = dict.fromkeys([*self.pad, *self.masks, *self.ragged, *self.dtypes])
         self.named = frozenset(self.unused)
@@ -185,19 +199,9 @@ class _Plan:
             raise too_deep()
         first = samples[0]
         keys = list(first.keys())
-        rows = []
-        for sample in samples:
-            if isinstance(sample, dict) and list(sample) == keys and type(sample).values is dict.values:
-                rows.append(dict.values(sample))
-            elif not isinstance(sample, Mapping):
-                raise ValueError(f"sample 0 has a mapping here, but sample {len(rows)} has {sample!r:.60}")
-            elif set(sample.keys()) != set(keys):
-                raise different_keys(keys, sample.keys(), f"sample {len(rows)}, unlike sample 0")
-            else:
-                rows.append([sample[key] for key in keys])  # type: ignore[arg-type]
         entries: dict[Any, Any] = {}
         nested = False
-        for key, group in zip(keys, zip(*rows)):
+        for key, group in zip(keys, _groups(samples, keys)):
             inner = (*path, key) if type(key) is str else (*path, *as_path(key))
             nested = nested or not isinstance(key, str)
             try:
@@ -208,7 +212,8 @@ class _Plan:
         like: Any = first if isinstance(first, Node) else BatchedDict
         if nested:
             return regroup(BatchedDict(entries, [len(samples)]), (len(samples),), len(path))
-        return with_keys(make(like, (), 1, (len(samples),), None, 0), entries, len(path))  # type: ignore[no-any-return]
+        shaped = any([isinstance(value, SHAPED) for value in entries.values()])
+        return make(like, entries, 1, None if shaped else (len(samples),), None, len(path))  # type: ignore[no-any-return]
 
     def _child(self, group: Sequence[Any], path: Path, parent: Any) -> Node:
         """A nested container keeps the batch dimensions that it has beyond its parent's, unless options change them."""
@@ -222,7 +227,7 @@ class _Plan:
 
     def _leaf(self, group: Sequence[Any], path: Path) -> Any:
         first = group[0]
-        if isinstance(first, (Tensor, np.ndarray)) and path not in self.named and not self.pad_all:
+        if isinstance(first, (Tensor, np.ndarray)) and not self.pad_all and path not in self.named:
             stacked = self._stack(group)
             if stacked is not None:
                 return stacked

@@ -99,7 +99,7 @@ class Access(Node):
         elif batch_dims is not None and batch_dims != len(size):
             raise ValueError(f"batch_size {tuple(size)} does not have batch_dims={batch_dims}; pass only one of them")
 
-        entry = Entry(self)
+        cls, entry = type(self), Entry(self)
         try:
             if isinstance(entries, Node):
                 copied = regroup(entries, size)
@@ -108,8 +108,8 @@ class Access(Node):
                 for key, value in leaves.items():
                     entry.assign(self, (key,), value)
             else:
-                entry.fill(self, merged, size, as_names(names, len(size)), 0)
-            for field in self._fields:
+                entry.fill(self, merged, size, None if names is None else as_names(names, len(size)), 0)
+            for field in cls._fields:
                 if not dict.__contains__(self, field):
                     raise KeyError(f"{type(self).__name__} requires key {field!r}; found {listed(map(repr, self))}")
             if device is not None:
@@ -123,13 +123,14 @@ class Access(Node):
             entry.undo()
             raise
         # Without any shape to go by, the class keeps its rank for the next rebuild.
-        if type(self) is not self._classes[len(size)] and (size or leading_shapes(self, 1)):
-            self._class = self._classes[len(size)]
+        if cls is not cls._classes[len(size)] and (size or leading_shapes(self, 1)):
+            self._class = cls._classes[len(size)]
 
     def _become(self, other: Node) -> None:
         """Take over the contents of a container that nobody else holds."""
         dict.update(self, dict.items(other))
         self._ndim, self._size, self._names, self._depth = other._ndim, other._size, other._names, 0
+        self._view = other._view
 
     @overload
     def size(self, dim: None = None) -> torch.Size: ...
@@ -241,7 +242,7 @@ class Access(Node):
         kept = {key: None if key in self else value for key, value in as_dict(other).items()}
         result = self._plain(kept, self.batch_size, names=self._names)  # type: ignore[call-overload]
         store(result, self)
-        return make(self, dict.items(result), self._ndim, result._size, self._names, 0)
+        return make(self, dict.items(result), self._ndim, result._size, self._names, 0, self._view)
 
     def __ior__(self, other: Any) -> Self:  # type: ignore[override, misc]
         self.update(other)

@@ -9,7 +9,7 @@ from torch.types import Device
 from typing_extensions import Self
 
 from keyedbatch._core.engine import map_tensors, map_values
-from keyedbatch._core.node import leaves_of, tensors_of
+from keyedbatch._core.node import copy_nodes, leaves_of, tensors_of
 from keyedbatch._core.writes import write_rows
 from keyedbatch._ops.apply import Apply
 from keyedbatch._packing.mapping import writable_file_of
@@ -17,7 +17,7 @@ from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import as_size, spread
 from keyedbatch._rules.dtypes import is_inexact
 from keyedbatch._rules.errors import locate
-from keyedbatch._rules.moves import Casts, mover, once, suits
+from keyedbatch._rules.moves import Casts, Move, once, suits
 
 
 def _grad(leaf: Tensor | Ragged) -> Tensor | Ragged | None:
@@ -36,8 +36,10 @@ class Cast(Casts, Apply):
         >>> b["x"].dtype, b["ids"]
         (torch.bfloat16, tensor([257]))
         """
-        move, names_device = mover(args, kwargs, spare_integers=True)
-        return map_values(self, once(move) if names_device else move)
+        move = Move(args, kwargs, spare_integers=True)
+        if move.changes_nothing(tensors_of(self)):
+            return copy_nodes(self)
+        return map_values(self, move.__call__ if move.device is None else once(move.__call__))
 
     def pin_memory(self) -> Self:
         """Copy into pinned memory. `DataLoader(pin_memory=True)` calls this."""
@@ -60,7 +62,8 @@ class Cast(Casts, Apply):
     def contiguous(self, memory_format: torch.memory_format | None = None) -> Self:
         """Make every tensor contiguous, in `memory_format` where its rank suits that."""
         if memory_format is None:
-            return map_values(self, Tensor.contiguous)
+            done = all(map(Tensor.is_contiguous, tensors_of(self)))
+            return copy_nodes(self) if done else map_values(self, Tensor.contiguous)
         return map_values(
             self, lambda t: t.contiguous(memory_format=memory_format) if suits(memory_format, t) else t.contiguous()
         )
@@ -73,7 +76,7 @@ class Cast(Casts, Apply):
 
     def detach(self) -> Self:
         """The same data, outside autograd."""
-        return map_values(self, Tensor.detach)
+        return map_values(self, Tensor.detach, views=True)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set `requires_grad` on the floating leaves.

@@ -1,5 +1,7 @@
 """Gather and scatter: one index per row, with the features coming along."""
 
+import math
+
 import torch
 from torch import Tensor
 from typing_extensions import Self
@@ -8,11 +10,14 @@ from keyedbatch._core.columns import row_numbers
 from keyedbatch._core.elementwise import expand
 from keyedbatch._core.engine import TensorFn, follow, map_rows, stand_in, zip_rows
 from keyedbatch._core.node import Node, nodes_of, tensors_of
-from keyedbatch._core.take import flat_rows, is_readable, row_taker
+from keyedbatch._core.take import flat_rows, row_taker
 from keyedbatch._ops.combine import write_out
 from keyedbatch._ops.index import Index
+from keyedbatch._private import is_readable
 from keyedbatch._rules.dims import Dim, Shape, broadcast, widen
 from keyedbatch._rules.indices import as_index_tensor
+
+_FEW_ELEMENTS = 1024
 
 
 def _over_features(index: Tensor, leaf: Tensor) -> Tensor:
@@ -52,17 +57,7 @@ class Gather(Index):
         position, index = self._dim(dim), as_index_tensor(index)
         size = self._check_index(position, index)
 
-        def fn(t: Tensor) -> Tensor:
-            return t.gather(position, _over_features(index, t))
-
-        taker: TensorFn = fn
-        pick = None
-        if is_readable(index):
-            if len(size) == 1:
-                taker, pick = row_taker(index, 1, fn), index
-            else:
-                whole = row_taker(_gathered_rows(index, position, size), len(size), fn)
-                taker = lambda t: t.gather(position, index) if t.ndim == len(size) else whole(t)  # noqa: E731
+        taker, pick = _gatherer(index, position, size), index if len(size) == 1 and is_readable(index) else None
         if not inplace:
             result = map_rows(self, taker, 0, (), pick, index.device)
             return result if out is None else write_out(result, out)
@@ -143,6 +138,32 @@ class Gather(Index):
             return target.scatter(position, _over_features(index, target), source)
 
         return zip_rows([self, src], fn, device=index.device)  # type: ignore[return-value, type-var]
+
+
+def _gatherer(index: Tensor, dim: int, size: Shape) -> TensorFn:
+    """`torch.gather` copies element by element, which suits narrow leaves. Wide ones are copied row by row."""
+
+    def by_element(leaf: Tensor) -> Tensor:
+        return leaf.gather(dim, _over_features(index, leaf))
+
+    if not is_readable(index):
+        return by_element
+    ndim, narrow = len(size), max(1, _FEW_ELEMENTS // max(index.numel(), 1))
+    expanded: dict[Shape, Tensor] = {}  # By the shape of a narrow leaf.
+    by_row: list[TensorFn] = []
+
+    def gather(leaf: Tensor) -> Tensor:
+        shape = leaf.shape
+        wide = expanded.get(shape)
+        if wide is None and (len(shape) == ndim or math.prod(shape[ndim:]) <= narrow):
+            wide = expanded[shape] = _over_features(index, leaf)
+        if wide is not None:
+            return leaf.gather(dim, wide)
+        if not by_row:
+            by_row.append(row_taker(index if ndim == 1 else _gathered_rows(index, dim, size), ndim, by_element))
+        return by_row[0](leaf)
+
+    return gather
 
 
 def _gathered_rows(index: Tensor, dim: int, size: Shape) -> Tensor:

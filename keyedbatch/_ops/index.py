@@ -10,13 +10,14 @@ from typing_extensions import Self
 from keyedbatch._core.elementwise import align, pointwise
 from keyedbatch._core.engine import map_rows, zip_rows
 from keyedbatch._core.node import Node, no_batch
-from keyedbatch._core.take import flat_rows, in_range, is_readable, row_taker
+from keyedbatch._core.take import flat_rows, in_range, row_taker
 from keyedbatch._core.writes import write_rows
 from keyedbatch._ops.access import Access, holder
+from keyedbatch._private import is_readable
 from keyedbatch._rules.dims import Dim, as_int, widen
 from keyedbatch._rules.dtypes import NUMBERS, cast, fill_value
 from keyedbatch._rules.errors import missing_key
-from keyedbatch._rules.indices import as_index_tensor, check_mask, resolve_index
+from keyedbatch._rules.indices import as_index_tensor, check_mask, getter, resolve_index
 from keyedbatch._rules.keys import is_key
 
 _ALL = slice(None)
@@ -51,7 +52,7 @@ class Index(Access):
         if kind is int and self._ndim:
             return map_rows(self, itemgetter(index), -1, (), index)
         if kind is slice and self._ndim:
-            return map_rows(self, itemgetter(index), 0, (), index)
+            return map_rows(self, getter(index), 0, (), index)
         if kind is list:
             index = as_index_tensor(index)
         if isinstance(index, Tensor):
@@ -88,7 +89,7 @@ class Index(Access):
     def _indexed(self, index: Any) -> Self:
         items, origin = self._resolve(index)
         tensors = [item for item in items if isinstance(item, Tensor)]
-        fn: Any = lambda t: t[items]  # noqa: E731
+        fn: Any = getter(items)
         if 0 < len(tensors) == len(items) <= self._ndim:
             size = self.batch_size
             if all([is_readable(item) and item.ndim > 0 and in_range(item, n) for item, n in zip(items, size)]):
@@ -150,7 +151,7 @@ class Index(Access):
             raise IndexError(f"start {start} and length {length} are out of range for dim {position}, of size {rows}")
         pick = slice(first, first + length)
         index = (_ALL,) * position + (pick,) if position else pick
-        return map_rows(self, itemgetter(index), 0, (), None if position else pick)
+        return map_rows(self, getter(index), 0, (), None if position else pick)
 
     def masked_select(self, mask: Tensor) -> Self:
         """The rows where `mask`, broadcast against the batch size, is True, in one batch dimension."""

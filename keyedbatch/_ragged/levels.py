@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyedbatch._ragged.parse import Side, length_mask, spread_over, too_large
+from keyedbatch._private import is_readable
+from keyedbatch._ragged.masks import Side, host_mask, length_mask, spread_over, too_large
 from keyedbatch._rules.dims import widen
 from keyedbatch._rules.dtypes import is_inexact, signed
 
@@ -25,15 +26,19 @@ def ranges(starts: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
     return shifts + torch.arange(shifts.shape[0], device=shifts.device)
 
 
-def merged(levels: Sequence[Tensor]) -> Tensor:
+def merged(levels: Sequence[Tensor], offsets: Sequence[Tensor]) -> Tensor:
     """How many items of the last level each entry of the first holds, in the first's shape."""
-    counts = levels[-1]
-    for level in reversed(levels[:-1]):
-        counts = offsets_of(counts).index_select(0, offsets_of(level)).diff().view(level.shape)
-    return counts
+    if len(levels) == 1:
+        return levels[0]
+    bounds = offsets[0]
+    for below in offsets[1:]:
+        bounds = below.index_select(0, bounds)
+    return bounds.diff() if levels[0].ndim == 1 else bounds.diff().view(levels[0].shape)
 
 
 def longest(lengths: Tensor) -> int:
+    if is_readable(lengths):
+        return int(lengths.numpy().max(initial=0))
     # A leading zero stands in for "no rows", without a branch on a size that a compiler may not know.
     return torch.constant_pad_nd(lengths.reshape(-1), (1, 0)).max().item()  # type: ignore[return-value]
 
@@ -60,6 +65,8 @@ class Layout:
         return places
 
     def mask(self) -> Tensor:
+        if is_readable(self.levels[0]):
+            return torch.from_numpy(host_mask([level.numpy() for level in self.levels], self.widths, self.side))
         lengths = self.levels[-1]
         if len(self.levels) > 1:
             places = self.places(len(self.levels) - 1, lengths.shape[0])

@@ -9,20 +9,19 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from keyedbatch._ragged.parse import (
+from keyedbatch._ragged.masks import (
     MAX_ELEMENTS,
-    Nest,
     Side,
     check_side,
-    flatten,
-    length_mask,
-    lengths_tensor,
-    promote,
+    host_mask,
+    lengths_array,
+    mask_of,
     spread_over,
     too_large,
 )
+from keyedbatch._ragged.parse import Nest, promote
 from keyedbatch._rules.dims import as_int
-from keyedbatch._rules.dtypes import fill_value
+from keyedbatch._rules.dtypes import cast, fill_value
 
 Lengths: TypeAlias = int | Sequence[int | None] | None
 
@@ -151,7 +150,7 @@ def pad_nest(
         return padded.view(shape), None
     mask = None
     for size, width in zip(sizes[:ragged_dims] or [(1,) * len(tensors)], shape[levels:covered] or [1]):
-        along = length_mask(lengths_tensor(_arrange(list(size), nest.lengths, shape, 0, side)), width, side)
+        along = mask_of(_arrange(list(size), nest.lengths, shape, 0, side), width, side)
         mask = along if mask is None else (mask.unsqueeze(2) & along.unsqueeze(1)).flatten(1)
     return padded.view(shape), None if mask is None else mask.view(shape[:covered])
 
@@ -195,34 +194,48 @@ def _arrange(items: list[Any], lengths: list[list[int]], shape: list[int], blank
 def _pad_numbers(
     nest: Nest, shape: list[int], value: Any, side: Side, dtype: torch.dtype | None, with_mask: bool
 ) -> tuple[Tensor, Tensor | None]:
-    rows, lengths = nest.rows, nest.lengths[-1]
-    if len(shape) > 2 or shape[0] != nest.widths[0]:
-        rows = _arrange(rows, nest.lengths[:-1], shape, (), side)
-        lengths = lengths if rows is nest.rows else list(map(len, rows))
-    padded = nest.numbers(dtype, rows, lengths, shape[-1], side)
-    if len(shape) > 1:
-        padded = padded.view(*shape)
-    if type(value) is int and value == 0 and not with_mask:
-        return padded, None
-    mask = length_mask(lengths_tensor(lengths), shape[-1], side).view(shape)
-    value = fill_value(value, padded.dtype)
-    if value != 0:
-        padded.masked_fill_(~mask.to(padded.device), value)
-    return padded, mask if with_mask else None
+    zeros = type(value) is int and value == 0
+    whole_rows = len(shape) == 1 or (
+        len(shape) == 2 and shape[0] == nest.widths[0] and (shape[0] < 32 or shape[1] > 24)
+    )
+    plain = nest.plain_numbers(dtype, shape[-1] if whole_rows else None, side)
+    mask = None
+    if plain is None or with_mask or not (zeros and whole_rows):
+        mask = host_mask([np.array(nest.widths[0]), *map(lengths_array, nest.lengths[1:])], shape, side)
+    if plain is None:
+        values = nest.numbers(dtype)
+        real = torch.from_numpy(mask).to(values.device)
+        return spread_over(real, values, fill_value(value, values.dtype)), real if with_mask else None
+    if whole_rows:
+        array = plain.reshape(shape)
+    else:
+        array = np.zeros(shape, plain.dtype)
+        array[mask] = plain
+    padded = torch.from_numpy(array) if dtype is None else cast(torch.from_numpy(array), dtype)
+    if not zeros:
+        padded = torch.where(torch.from_numpy(mask), padded, padded.new_full((), fill_value(value, padded.dtype)))
+    return padded, torch.from_numpy(mask) if with_mask else None
 
 
 def _pad_sequences(tensors: list[Tensor], lengths: list[int], shape: list[int], value: Any, side: Side) -> Tensor:
     """Pad tensors that differ in their first dimension only. `lengths` also has a 0 for each blank row."""
     like, width = tensors[0], shape[0]
-    if len(shape) == 1 and width <= _SHORT_ROW and len(lengths) > 8:
-        mask = length_mask(lengths_tensor(lengths).to(like.device), width, side)
+    if len(shape) == 1 and width <= _SHORT_ROW and len(lengths) > 2:
+        mask = mask_of(lengths, width, side).to(like.device)
         return spread_over(mask, torch.cat(tensors), value)
     # One `cat` of the tensors and their gaps writes each element once.
     filler = like.new_full((width - min(lengths), *shape[1:]), value)
     gaps = {length: filler[: width - length] for length in set(lengths) if length < width}
     real = iter([tensor for tensor in tensors if tensor.shape[0]] if 0 in gaps else tensors)
-    parts = [([next(real)] if length else []) + ([gaps[length]] if length < width else []) for length in lengths]
-    return torch.cat(flatten(parts if side == "right" else [part[::-1] for part in parts]) or [filler])
+    parts = []
+    for length in lengths:
+        if length < width and side == "left":
+            parts.append(gaps[length])
+        if length:
+            parts.append(next(real))
+        if length < width and side == "right":
+            parts.append(gaps[length])
+    return torch.cat(parts or [filler])
 
 
 def _pad_block(tensor: Tensor, shape: list[int], value: Any, side: Side) -> Tensor:

@@ -5,22 +5,20 @@ import functools
 import itertools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from keyedbatch._rules.dtypes import NUMBERS, cast, check_dtype, from_array, is_numeric_array, promoted, signed
+from keyedbatch._ragged.masks import Side, too_large
+from keyedbatch._rules.dtypes import NUMBERS, cast, check_dtype, from_array, is_numeric_array, promoted
 from keyedbatch._rules.errors import MAX_DEPTH, NotNumbersError, too_deep
 
-Side: TypeAlias = Literal["left", "right"]
-
-MAX_ELEMENTS = 2**32
 SEQUENCES = (list, tuple, range)
 _SEQUENCE_TYPES = frozenset(SEQUENCES)
 _TENSOR_TYPES = frozenset([Tensor])
-_CODES = {torch.int64: "q", torch.float32: "f", torch.float64: "d"}
+_CODES = {torch.float32: "f", torch.float64: "d"}
 
 
 class Nestable:
@@ -122,42 +120,37 @@ class Nest:
         item = "".join(f"[{i}]" for i in path[self.of_samples :])
         return f"sample {path[0]}{item and ', item '}{item}" if self.of_samples else f"item {item}"
 
-    def numbers(
-        self,
-        dtype: torch.dtype | None,
-        rows: list[Any] | None = None,
-        lengths: list[int] | None = None,
-        width: int | None = None,
-        side: Side = "right",
-    ) -> Tensor:
-        """The numbers of `rows`, by default the innermost lists, in a flat tensor. `width` pads each with 0."""
+    def numbers(self, dtype: torch.dtype | None) -> Tensor:
+        """The numbers in the innermost lists, in one flat tensor."""
+        plain = self.plain_numbers(dtype)
+        if plain is None:
+            return self._mixed_numbers(dtype) if self.widths[-1] else torch.zeros(0, dtype=dtype)
+        return torch.from_numpy(plain) if dtype is None else cast(torch.from_numpy(plain), dtype)
+
+    def plain_numbers(self, dtype: torch.dtype | None, width: int | None = None, side: Side = "right") -> Any:
+        """The same as an array, if all are plain ints and floats, or else None. `width` pads each row with 0."""
         check_dtype(dtype)
-        if rows is None or lengths is None:
-            rows, lengths = self.rows, self.lengths[-1]
         if self.widths[-1] == 0:
-            return torch.zeros(len(rows) * (width or 0), dtype=dtype)
+            return None
+        rows = self.rows
         first = type((rows[0] or next(filter(None, rows)))[0])
+        if width is None and len(rows) > 1 and self.widths[-1] < 64:  # Short rows are quicker joined, a few at a time.
+            rows = [flatten(rows[start : start + 64]) for start in range(0, len(rows), 64)]
         if first is int:
             try:
-                values = _pack(rows, lengths, torch.int64, width, side)
-                return values if dtype is None else cast(values, dtype)
+                return _pack(rows, "q", width, side)
             except (struct.error, TypeError):
                 pass
-        if first is int or first is float:
+        target = dtype or torch.get_default_dtype()
+        if (first is int or first is float) and target.is_floating_point and (dtype or target in _CODES):
             try:
-                target = dtype or torch.get_default_dtype()
-                if target.is_floating_point:
-                    values = _pack(rows, lengths, target if target in _CODES else torch.float64, width, side)
-                    # `struct` takes whatever has `__float__`. A sum is a plain float only if its terms are plain.
-                    if (dtype is not None and first is float) or type(sum(map(sum, rows))) is float:
-                        return cast(values, target)
+                values = _pack(rows, _CODES.get(target, "d"), width, side)
+                # `struct` takes whatever has `__float__`. A sum is a plain float only if its terms are plain.
+                if (dtype is not None and first is float) or type(sum(map(sum, rows))) is float:
+                    return values
             except (struct.error, TypeError, OverflowError, RuntimeError, ValueError):
                 pass
-        values = self._mixed_numbers(dtype)
-        if width is None:
-            return values
-        mask = length_mask(lengths_tensor(lengths).to(values.device), width, side)
-        return spread_over(mask, values, 0).view(-1)
+        return None
 
     def _mixed_numbers(self, dtype: torch.dtype | None) -> Tensor:
         """The careful way, for bools, NumPy scalars, complex numbers, and anything that should be an error."""
@@ -245,53 +238,19 @@ def _packers(code: str, width: int | None, side: Side) -> dict[int, Callable[...
     return {}
 
 
-def _pack(rows: list[Any], lengths: list[int], dtype: torch.dtype, width: int | None, side: Side) -> Tensor:
+def _pack(rows: list[Any], code: str, width: int | None, side: Side) -> Any:
     """`struct` reads Python numbers several times faster than torch or NumPy, and writes the padding for free."""
-    code = _CODES[dtype]
-    if width is None and len(rows) > 1 and sum(lengths) < 32 * len(rows):  # Short rows: one call beats one each.
-        rows = [flatten(rows)]
-        lengths = [len(rows[0])]
     packers = _packers(code, width, side)
     try:
         parts = [packers[len(row)](*row) for row in rows]
     except KeyError:
-        packers = {} if len(packers) > 2048 else packers
-        for length in set(lengths).difference(packers):
-            gap = f"{0 if width is None else (width - length) * dtype.itemsize}x"
+        if len(packers) > 2048:
+            _packers.cache_clear()
+        for length in set(map(len, rows)).difference(packers):
+            gap = f"{0 if width is None else (width - length) * struct.calcsize(code)}x"
             packers[length] = struct.Struct(f"{length}{code}{gap}" if side == "right" else f"{gap}{length}{code}").pack
         parts = [packers[len(row)](*row) for row in rows]
-    return torch.frombuffer(bytearray().join(parts), dtype=dtype)
-
-
-def length_mask(lengths: Tensor, width: int, side: Side) -> Tensor:
-    """True at the first, or for `side="left"` the last, `lengths` of `width` places."""
-    steps = torch.arange(width, device=lengths.device)
-    return (steps if side == "right" else steps.flip(0)) < lengths.unsqueeze(-1)
-
-
-def spread_over(mask: Tensor, values: Tensor, fill: Any) -> Tensor:
-    """`values` in order where `mask` is True, and `fill` elsewhere."""
-    padded = values.new_full(mask.shape, fill)
-    signed(padded).masked_scatter_(mask, signed(values))
-    return padded
-
-
-def lengths_tensor(lengths: list[int]) -> Tensor:
-    if torch.compiler.is_compiling() or not lengths:
-        return torch.tensor(lengths, dtype=torch.int64)
-    return torch.frombuffer(bytearray(struct.pack(f"{len(lengths)}q", *lengths)), dtype=torch.int64)
-
-
-def check_side(side: str) -> None:
-    if side != "right" and side != "left":
-        raise ValueError(f"side is 'right' or 'left', found {side!r}")
-
-
-def too_large(shape: Sequence[int], max_elements: int) -> ValueError:
-    return ValueError(
-        f"padding to shape {tuple(shape)} exceeds the limit of {max_elements} elements; "
-        "keep the data in a kb.Ragged, or raise max_elements="
-    )
+    return np.frombuffer(bytearray().join(parts), np.int64 if code == "q" else code)
 
 
 def check_nesting(nested: Any) -> None:

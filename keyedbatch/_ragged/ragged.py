@@ -12,14 +12,15 @@ from torch.types import Device
 from typing_extensions import Self
 
 from keyedbatch._pointwise import Function, Pointwise, dispatch_pointwise
-from keyedbatch._private import is_eager, name_of, require
+from keyedbatch._private import is_eager, is_readable, name_of, require
 from keyedbatch._ragged.levels import Layout, merged, pool
-from keyedbatch._ragged.parse import MAX_ELEMENTS, Nest, Nestable, Side, check_side, lengths_tensor, promote
+from keyedbatch._ragged.masks import MAX_ELEMENTS, Side, check_side, lengths_tensor
+from keyedbatch._ragged.parse import Nest, Nestable, promote
 from keyedbatch._ragged.storage import Storage
 from keyedbatch._rules.dims import Dim, Names, as_names, resolve_dim
 from keyedbatch._rules.dtypes import NUMBERS, fill_value, from_array
 from keyedbatch._rules.indices import as_index_tensor, resolve_index
-from keyedbatch._rules.moves import Casts, mover
+from keyedbatch._rules.moves import Casts, Move
 
 
 # FSDP, DDP and Lightning look for tensors in dicts, lists and dataclasses, and nowhere else.
@@ -183,7 +184,7 @@ class Ragged(Pointwise, Casts, Nestable, Storage):
             if isinstance(index, slice) and index.step is None:
                 start, stop, _ = index.indices(rows)
                 return self._narrow(start, max(start, stop))
-            if type(index) is Tensor and index.dtype is torch.long and index.is_cpu and index.numel():
+            if is_readable(index) and index.dtype is torch.long and index.numel():
                 low, high = torch.aminmax(index)
                 if low.item() >= 0 and high.item() < rows:
                     return self._take(index)._settle()
@@ -254,7 +255,7 @@ class Ragged(Pointwise, Casts, Nestable, Storage):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move or cast the values, with the arguments of `Tensor.to`."""
-        return self._map(mover(args, kwargs, spare_integers=False)[0])
+        return self._map(Move(args, kwargs, spare_integers=False))
 
     def clone(self) -> Self:
         return self._map(torch.clone)
@@ -275,9 +276,10 @@ class Ragged(Pointwise, Casts, Nestable, Storage):
         ndim = self._levels[0].ndim
         while kept[:ndim] != list(range(ndim)) and ndim > 1:
             ndim -= 1
-        levels = self._lower(ndim)._levels  # `levels[k]` counts the items of level `ndim + k`.
+        lowered = self._lower(ndim)
+        levels, offsets = lowered._levels, lowered.offsets  # `levels[k]` counts the items of level `ndim + k`.
         cuts = [dim - ndim + 1 for dim in kept[ndim - 1 :]]
-        return [merged(levels[start:stop]) for start, stop in itertools.pairwise(cuts)]
+        return [merged(levels[start:stop], offsets[start:stop]) for start, stop in itertools.pairwise(cuts)]
 
     def padded(
         self,

@@ -131,7 +131,9 @@ class Storage:
         shape = self._levels[0].shape
         features = rows.shape[len(shape) :]
         flat = rows.expand((*shape, *features)).reshape(self._levels[0].numel(), *features)
-        return flat.repeat_interleave(merged(self._levels).reshape(-1), 0, output_size=self._values.shape[0])
+        return flat.repeat_interleave(
+            merged(self._levels, self.offsets).reshape(-1), 0, output_size=self._values.shape[0]
+        )
 
     def _check_lengths(self, other: "Storage") -> None:
         """Refuse an operand whose values do not pair with ours one to one."""

@@ -31,6 +31,8 @@ def spread(args: Sequence[Any]) -> tuple[Any, ...]:
 def as_size(size: Any) -> Shape:
     if type(size) is torch.Size:
         return size
+    if (type(size) is list or type(size) is tuple) and len(size) == 1 and type(size[0]) is int and size[0] >= 0:
+        return (size[0],)
     try:
         many = isinstance(size, (list, tuple)) or getattr(size, "ndim", 0) > 0
         sizes = [n if type(n) is int else as_int(n) for n in (size if many else [size])]
@@ -77,7 +79,8 @@ def resolve_dim(dim: Dim, ndim: int, names: Names) -> int:
         if names is None or dim not in names:
             raise IndexError(f"no dimension is named {dim!r}; the names are {list(names or ())}")
         return names.index(dim)
-    dim = as_int(dim)
+    # Dynamo may have made either symbolic, and it gets `in` and `sorted` wrong on symbols. `index` pins them.
+    dim, ndim = operator.index(as_int(dim)), operator.index(ndim)
     if not -ndim <= dim < ndim:
         raise IndexError(
             f"dim {dim} is out of range: expected {-ndim} to {ndim - 1}. Dims count batch dimensions only; "

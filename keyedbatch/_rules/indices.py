@@ -1,6 +1,8 @@
 """Read a tensor-style index against a batch size."""
 
 from collections.abc import Sequence
+from operator import itemgetter
+from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
@@ -35,8 +37,17 @@ def _as_array(index: Any) -> Any:
     return array.astype(np.int64) if array.dtype.kind == "u" else array
 
 
+def getter(index: Any) -> Any:
+    """`itemgetter`. Dynamo pins a slice's symbolic bounds if it meets it there, in a closure, or beside `is`."""
+    if not torch.compiler.is_dynamo_compiling():
+        return itemgetter(index)
+    items = index if isinstance(index, tuple) else (index,)
+    parts = [[item.start, item.stop, item.step] if isinstance(item, slice) else item for item in items]
+    return lambda t: t[tuple([slice(*part) if isinstance(part, list) else part for part in parts])]
+
+
 def _convert(item: Any) -> Any:
-    if item is None or item is Ellipsis or isinstance(item, (slice, bool)):
+    if isinstance(item, (slice, bool)) or item is None or item is Ellipsis:
         return item
     if isinstance(item, (Tensor, list, tuple, range, np.ndarray, np.bool_)):
         return as_index_tensor(item)
@@ -52,7 +63,7 @@ def _convert(item: Any) -> Any:
 def _consumed(item: Any) -> int:
     if isinstance(item, Tensor):
         return item.ndim if item.dtype is torch.bool else 1
-    return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
+    return 0 if isinstance(item, (NoneType, EllipsisType, bool)) else 1
 
 
 def check_mask(mask: Tensor, size: Sequence[int]) -> None:
@@ -74,7 +85,7 @@ def resolve_index(index: Any, size: Shape) -> tuple[tuple[Any, ...], Origin]:
             f"too many indices for batch_size {tuple(size)}: found {len(size) - free}. Indices count batch "
             "dimensions only; reach the others with apply() or with_batch_dims()"
         )
-    if sum([item is Ellipsis for item in items]) > 1:
+    if sum([isinstance(item, EllipsisType) for item in items]) > 1:
         raise IndexError("an index can hold only one '...'")
 
     old = list(range(len(size)))
@@ -84,9 +95,9 @@ def resolve_index(index: Any, size: Shape) -> tuple[tuple[Any, ...], Origin]:
     picks: list[tuple[int, int, int | None]] = []
     dim = 0
     for item in items:
-        count = free if item is Ellipsis else _consumed(item)
-        if item is Ellipsis or isinstance(item, slice):
-            resolved += [slice(None) if item is Ellipsis else item] * count
+        count = free if isinstance(item, EllipsisType) else _consumed(item)
+        if isinstance(item, (slice, EllipsisType)):
+            resolved += [item] if isinstance(item, slice) else [slice(None)] * count
             kept += old[dim : dim + count]
         elif isinstance(item, Tensor) and item.dtype is torch.bool and count:
             check_mask(item, size[dim : dim + count])

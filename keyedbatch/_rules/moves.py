@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.types import Device
 from typing_extensions import Self
 
-from keyedbatch._rules.dtypes import check_dtype
+from keyedbatch._rules.dtypes import check_dtype, is_inexact
 
 _RANK_OF_FORMAT = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
@@ -17,47 +17,55 @@ def suits(memory_format: torch.memory_format, tensor: Tensor) -> bool:
     return _RANK_OF_FORMAT.get(memory_format, tensor.ndim) == tensor.ndim
 
 
-def mover(
-    args: tuple[Any, ...], kwargs: dict[str, Any], *, spare_integers: bool
-) -> tuple[Callable[[Tensor], Tensor], bool]:
-    """Return what `to(*args, **kwargs)` does to one tensor, and whether it names a device."""
-    given: dict[str, Any] = {}
-    for arg in args:
-        if isinstance(arg, Tensor):
-            given["device"], given["dtype"] = arg.device, arg.dtype
-        elif isinstance(arg, bool):
-            given["copy" if "non_blocking" in given else "non_blocking"] = arg
-        else:
-            given["dtype" if isinstance(arg, torch.dtype) or "device" in given else "device"] = arg
-    return _mover(spare_integers, **given, **kwargs), given.get("device", kwargs.get("device")) is not None
+class Move:
+    """What `to` does to one tensor, given its arguments."""
 
+    __slots__ = ("copy", "device", "dtype", "format", "non_blocking", "spare")
 
-def _mover(
-    spare_integers: bool,
-    device: Any = None,
-    dtype: torch.dtype | None = None,
-    non_blocking: bool = False,
-    copy: bool = False,
-    memory_format: torch.memory_format | None = None,
-) -> Callable[[Tensor], Tensor]:
-    check_dtype(dtype)
-    device = None if device is None else torch.device(device)
-    spare = spare_integers and dtype is not None and (dtype.is_floating_point or dtype.is_complex)
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, spare_integers: bool) -> None:
+        given: dict[str, Any] = {}
+        for arg in args:
+            if isinstance(arg, bool):
+                given["copy" if "non_blocking" in given else "non_blocking"] = arg
+            elif isinstance(arg, Tensor):
+                given["device"], given["dtype"] = arg.device, arg.dtype
+            else:
+                given["dtype" if isinstance(arg, torch.dtype) or "device" in given else "device"] = arg
+        self._read(**given, **kwargs)
+        self.spare = spare_integers and self.dtype is not None and is_inexact(self.dtype)
 
-    def move(tensor: Tensor) -> Tensor:
-        own = tensor.dtype
-        target = (
-            own
-            if dtype is None or (spare and not (own.is_floating_point or (own.is_complex and dtype.is_complex)))
-            else dtype
-        )
-        if memory_format is None or not suits(memory_format, tensor):
-            if target is own and not copy and (device is None or tensor.device == device):
-                return tensor
-            return tensor.to(device, target, non_blocking, copy)
-        return tensor.to(device, target, non_blocking, copy, memory_format=memory_format)
+    def _read(
+        self,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+        copy: bool = False,
+        memory_format: torch.memory_format | None = None,
+    ) -> None:
+        check_dtype(dtype)
+        self.device = None if device is None else torch.device(device)
+        self.dtype, self.non_blocking, self.copy, self.format = dtype, non_blocking, copy, memory_format
 
-    return move
+    def _dtype_for(self, own: torch.dtype) -> torch.dtype:
+        dtype = self.dtype or own
+        return own if self.spare and not (own.is_floating_point or (own.is_complex and dtype.is_complex)) else dtype
+
+    def changes_nothing(self, tensors: list[Tensor]) -> bool:
+        device, dtype = self.device, self.dtype
+        for tensor in tensors:
+            if device is not None and tensor.device != device:
+                return False
+            if dtype is not None and tensor.dtype is not dtype and tensor.dtype is not self._dtype_for(tensor.dtype):
+                return False
+        return not self.copy and self.format is None
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        dtype = self._dtype_for(tensor.dtype)
+        if self.format is not None and suits(self.format, tensor):
+            return tensor.to(self.device, dtype, self.non_blocking, self.copy, memory_format=self.format)
+        if self.device is None and not self.copy:
+            return tensor.to(dtype=dtype)
+        return tensor.to(self.device, dtype, self.non_blocking, self.copy)
 
 
 def once(move: Callable[[Any], Any]) -> Callable[[Any], Any]:
