@@ -57,7 +57,8 @@ def join(parts: Any, dim: int, *, stack: bool) -> list[Any]:
 
 
 def row_numbers(size: Shape, start: int = 0, device: torch.device | None = None) -> Tensor:
-    return torch.arange(start, start + math.prod(size), device=device).view(size)
+    numbers = torch.arange(start, start + math.prod(size), device=device)
+    return numbers if len(size) == 1 else numbers.view(*size or [()])
 
 
 def take(items: list[Any], rows: Tensor) -> Any:

@@ -52,9 +52,10 @@ def plan_edit(
         value = value.tolist() if isinstance(value, np.ndarray) else list(value)
     if rank and isinstance(value, SHAPED):
         raise ValueError(f"expected {describe(target)}, found {describe(value)}")
-    items = columns.items_of(value, size if own is None else own)
+    listed = isinstance(value, list) or isinstance(target, list)  # Repeating a constant would pin the batch size.
+    items = columns.items_of(value, size if own is None else own) if listed else [value]
     if not isinstance(target, list):
-        for item in items if isinstance(value, list) else [value]:
+        for item in items:
             if not columns.same(target, item):
                 raise ValueError(
                     f"the constant is {target!r:.60} for all rows, but these bring {item!r:.60}; "

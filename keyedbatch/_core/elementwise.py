@@ -10,7 +10,7 @@ from keyedbatch._core.engine import describe, map_rows, map_values, paired
 from keyedbatch._core.node import SHAPED, N, Node, make
 from keyedbatch._pointwise import Function
 from keyedbatch._ragged.ragged import Ragged
-from keyedbatch._rules.dims import Shape, broadcast, merge_names, widen
+from keyedbatch._rules.dims import Shape, broadcast, widen
 from keyedbatch._rules.dtypes import from_array
 from keyedbatch._rules.errors import locate
 
@@ -78,7 +78,7 @@ def _zip(fn: Function, operands: list[Any], slots: list[int], depth: int) -> Any
     nodes = operands if len(slots) == len(operands) else [operands[slot] for slot in slots]
     first, ndim = nodes[0], nodes[0]._ndim
     pair = len(slots) == len(operands) == 2
-    groups = zip(dict.keys(first), zip(*paired(nodes)))
+    groups, names = paired(nodes)
     entries: dict[str, Any] = {}
     try:
         for key, group in groups:
@@ -105,10 +105,6 @@ def _zip(fn: Function, operands: list[Any], slots: list[int], depth: int) -> Any
                 entries[key] = columns.copy(group[0], ndim) if isinstance(group[0], list) else group[0]
     except Exception as error:
         raise locate(error, key) from None
-    names = first._names
-    for node in nodes:
-        if node._names is not None:
-            names = merge_names(names, node._names)
     return make(first, entries, ndim, first._size, names, depth)
 
 

@@ -5,7 +5,7 @@ it tensors directly, and give it row numbers on behalf of columns and `Ragged` l
 dimensions that it adds, and `origin` says where the leading ones came from, so that names can follow.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -15,7 +15,7 @@ from keyedbatch._core import columns
 from keyedbatch._core.node import SHAPED, N, Node, make
 from keyedbatch._private import is_eager
 from keyedbatch._ragged.ragged import Ragged
-from keyedbatch._rules.dims import Origin, Shape, merge_names, moved_names
+from keyedbatch._rules.dims import Names, Origin, Shape, merge_names, moved_names
 from keyedbatch._rules.errors import different_keys, locate
 
 TensorFn: TypeAlias = Callable[[Tensor], Tensor]
@@ -168,10 +168,10 @@ def _pieces(value: Any, size: Shape, fn: Any, picks: Sequence[int | slice], dim:
     return [value[pick] for pick in picks] if dim == 0 else [value._take(r)._settle() for r in fn(value._numbers())]
 
 
-def paired(nodes: Sequence[Any]) -> list[Any]:
-    """Each operand's values, in the key order of the first. The operands must be containers of equal rank."""
+def paired(nodes: Sequence[Any]) -> tuple[Iterator[tuple[str, Any]], Names]:
+    """Each key of the first operand with all operands' values, and their names. They must have equal ranks."""
     first = nodes[0]
-    keys, ndim = list(dict.keys(first)), first._ndim
+    keys, ndim, names = list(first), first._ndim, None
     rows: list[Any] = []
     for node in nodes:
         if not isinstance(node, Node):
@@ -181,13 +181,15 @@ def paired(nodes: Sequence[Any]) -> list[Any]:
                 f"operand 0 has batch_size {tuple(first.batch_size)}, but operand {len(rows)} has "
                 f"{tuple(node.batch_size)}; give them equally many dimensions, as with_batch_dims() does"
             )
-        if list(dict.keys(node)) == keys:
+        if node._names is not None:
+            names = merge_names(names, node._names)
+        if [*node] == keys:
             rows.append(dict.values(node))
         elif len(node) == len(keys) and all([dict.__contains__(node, key) for key in keys]):
             rows.append([dict.__getitem__(node, key) for key in keys])
         else:
             raise different_keys(keys, node, f"operand {len(rows)}")
-    return rows
+    return zip(keys, zip(*rows)), names
 
 
 def zip_rows(
@@ -204,7 +206,7 @@ def zip_rows(
     If it is `cat` or `stack`, `along` is the dimension. Lists can then be joined as they are, which also compiles.
     """
     first = nodes[0]
-    groups = zip(dict.keys(first), zip(*paired(nodes)))
+    groups, names = paired(nodes)
     entries: dict[str, Any] = {}
     try:
         for key, group in groups:
@@ -216,12 +218,9 @@ def zip_rows(
                 entries[key] = _join(nodes, group, fn, shift, along, device)
     except Exception as error:
         raise locate(_explain(group, error), key) from None
-    size, names = first._size, first._names
+    size = first._size
     if size is not None:
         size = _sized(fn, [stand_in(node.batch_size, device) for node in nodes])
-    for node in nodes:
-        if node._names is not None:
-            names = merge_names(names, node._names)
     return make(first, entries, first._ndim + shift, size, names and moved_names(names, origin, shift), depth)
 
 

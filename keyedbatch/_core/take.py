@@ -12,8 +12,8 @@ from keyedbatch._rules.dims import Shape
 def in_range(index: Tensor, length: int) -> bool:
     if index.numel() == 0:
         return True
-    if index.numel() <= 64:
-        values = (index if index.ndim == 1 else index.reshape(-1)).tolist()
+    if index.numel() <= 32:
+        values = index.flatten().tolist()
         return bool(min(values) >= 0 and max(values) < length)
     low, high = torch.aminmax(index)
     return low.item() >= 0 and high.item() < length
@@ -39,12 +39,12 @@ def row_taker(rows: Tensor, ndim: int, otherwise: TensorFn) -> TensorFn:
             if t.is_cpu and (t.is_contiguous() or t.ndim == 1 or t.stride(-1) == 1)
             else otherwise(t)
         )
-    flat = rows.reshape(-1)
+    flat = rows.flatten()
 
     def take(t: Tensor) -> Tensor:
         if not (t.is_cpu and t.is_contiguous()):
             return otherwise(t)
-        taken = (t.flatten(0, ndim - 1) if ndim > 1 else t).index_select(0, flat)
+        taken = (torch.flatten(t, 0, ndim - 1) if ndim > 1 else t).index_select(0, flat)
         return taken if len(shape) == 1 else torch.unflatten(taken, 0, shape)
 
     return take

@@ -1,7 +1,7 @@
 """Write into existing leaves. Every leaf is checked before the first one is written."""
 
 from collections.abc import Callable, Mapping
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -17,8 +17,6 @@ from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape
 from keyedbatch._rules.dtypes import NUMBERS, UNSIGNED, cast, fill_value, signed
 from keyedbatch._rules.errors import different_keys, locate
-
-_SHAPE = attrgetter("shape")
 
 
 def check_writable(tensor: Tensor, with_grad: bool = False) -> None:
@@ -179,13 +177,14 @@ def _copy_plain(node: Node, index: Any, rows: Any, non_blocking: bool) -> bool:
     if not (is_eager() and _pair_plain(node, rows, targets, sources) and targets):
         return False
     try:
-        written = set(map(Tensor.untyped_storage, targets))
-        if len(written) < len(targets) or not written.isdisjoint(map(Tensor.untyped_storage, sources)):
-            return False
         views = targets if type(index) is tuple else list(map(itemgetter(index), targets))
+        written = {target.untyped_storage() for target in targets if target.is_contiguous()}
+        for view, source in zip(views, sources):
+            if view.shape != source.shape or source.untyped_storage() in written:
+                return False
     except (IndexError, ValueError, RuntimeError):  # The full plan words these.
         return False
-    if not all(map(Tensor.is_contiguous, targets)) or list(map(_SHAPE, views)) != list(map(_SHAPE, sources)):
+    if len(written) < len(targets):
         return False
     copy_all(views, sources, non_blocking)
     return True
@@ -193,11 +192,8 @@ def _copy_plain(node: Node, index: Any, rows: Any, non_blocking: bool) -> bool:
 
 def write_rows(node: Node, index: Any, rows: Any, non_blocking: bool = False) -> None:
     """`node[index] = rows`, for an int, a slice, or an index that `resolve_index` returned."""
-    if (
-        not isinstance(index, Tensor)
-        and (type(index) is not tuple or not index)
-        and _copy_plain(node, index, rows, non_blocking)
-    ):
+    kind = type(index)
+    if (kind is int or kind is slice or (kind is tuple and not index)) and _copy_plain(node, index, rows, non_blocking):
         return
     size: Shape = node.batch_size
     if type(index) is int and -size[0] <= index < size[0]:

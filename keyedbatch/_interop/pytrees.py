@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from keyedbatch._core import columns
-from keyedbatch._core.node import SHAPED, Node, copy_nodes, leaves_of, make, set_depth
+from keyedbatch._core.node import Node, copy_nodes, leaves_of, make, set_depth
 from keyedbatch._private import is_eager, pytree
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Names, Shape, as_names
@@ -53,15 +53,15 @@ class _Foreign(tuple[int, ...]):
 
 def _is_hollow(node: Node) -> bool:
     for value in dict.values(node):
-        if isinstance(value, SHAPED) and not (isinstance(value, Node) and _is_hollow(value)):
+        if isinstance(value, (Tensor, Ragged)) or (isinstance(value, Node) and not _is_hollow(value)):
             return False
     return not isinstance(node._size, _Foreign)
 
 
 def _flatten(node: Node) -> tuple[list[Any], Any]:
-    keys, ndim = tuple(dict.keys(node)), node._ndim
-    if isinstance(node._size, _Foreign) and node._size.context.keys == keys:
-        context = node._size.context
+    keys, ndim, stored = tuple(node), node._ndim, node._size
+    if stored is not None and isinstance(stored, _Foreign) and stored.context.keys == keys:
+        context = stored.context
         skipped = [position for position, _ in context.others]
         return [value for position, value in enumerate(dict.values(node)) if position not in skipped], context
     children: list[Any] = []
@@ -70,7 +70,8 @@ def _flatten(node: Node) -> tuple[list[Any], Any]:
     features, sized = -1, False
     for value in dict.values(node):
         if isinstance(value, Tensor):
-            features = value.ndim - ndim if features < 0 else features
+            if features < 0:
+                features = value.ndim - ndim
         elif isinstance(value, Node) and _is_hollow(value):
             hollow.append((len(children), value._ndim - ndim))
         elif isinstance(value, (Node, Ragged)):
@@ -94,9 +95,12 @@ def _flatten_with_keys(node: Node) -> tuple[list[tuple[Any, Any]], Any]:
 def _shared_size(children: list[Any], features: int) -> Shape | None:
     """The longest batch size, up to the expected rank, that all children have. None if some have no shape."""
     size: Shape | None = None
+    rows = -1  # The size, while it has one dimension, which is quicker to compare.
     for child in children:
         if isinstance(child, Tensor):
             shape = child.shape
+            if shape and shape[0] == rows:
+                continue
         elif (isinstance(child, Node) and not isinstance(child._size, _Foreign)) or (
             isinstance(child, Ragged) and isinstance(child.lengths[0], Tensor)
         ):
@@ -104,10 +108,11 @@ def _shared_size(children: list[Any], features: int) -> Shape | None:
         else:
             return None
         if size is None:
-            size, ndim = shape[: max(len(shape) - features, 0)], max(len(shape) - features, 0)
-        while shape[:ndim] != size:
-            ndim -= 1
-            size = size[:ndim]
+            size = shape[: len(shape) - features] if len(shape) > features else ()
+        else:
+            while shape[: len(size)] != size:
+                size = size[:-1]
+        rows = size[0] if len(size) == 1 else -1
     return size
 
 
@@ -136,20 +141,16 @@ def _resized(node: Node, size: Shape) -> Node:
 def _unflatten(cls: type[Node], children: Any, context: Context) -> Node:
     keys, features, names, others, old, hollow = context
     values = list(children)
-    empty = [position for position, _ in hollow]
-    size = (
-        old
-        if features < 0
-        else _shared_size([v for i, v in enumerate(values) if i not in empty] if hollow else values, features)
-    )
-    if size is not None:
-        for position, extra in hollow:
-            own = values[position].batch_size
-            values[position] = _resized(values[position], (*size, *own[len(own) - extra :]))
-    for position, value in enumerate(values):
-        if not isinstance(value, Tensor) and isinstance(value, Node):
-            values[position] = copy_nodes(value) if value._depth else value
-            set_depth(values[position], 1)
+    solid = [value for i, value in enumerate(values) if i not in dict(hollow)] if hollow else values
+    size = old if features < 0 else _shared_size(solid, features)
+    for position, extra in hollow if size is not None else ():
+        own = values[position].batch_size
+        values[position] = _resized(values[position], (*(size or ()), *own[len(own) - extra :]))
+    if set(map(type, values)) != {Tensor}:
+        for position, value in enumerate(values):
+            if isinstance(value, Node):
+                values[position] = value = copy_nodes(value) if value._depth else value
+                set_depth(value, 1)
     for position, value in others:
         if isinstance(value, list) and size is not None:
             if size != (old or ()):

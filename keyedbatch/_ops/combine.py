@@ -64,7 +64,7 @@ def stack(tensors: Sequence[Joinable], dim: Dim = 0, *, out: Joinable | None = N
         return Ragged.stack(nodes, dim)  # type: ignore[return-value]
     position = nodes[0]._dim(dim, 1)
     fn: JoinFn = (lambda group: torch.stack(group, position)) if position else torch.stack
-    result = zip_rows(nodes, fn, 1, (*range(position), None), position)
+    result = zip_rows(nodes, fn, 1, (*range(position), None) if position else (None,), position)
     return result if out is None else write_out(result, out)  # type: ignore[no-any-return]
 
 

@@ -10,14 +10,14 @@ from keyedbatch._core.columns import row_numbers
 from keyedbatch._core.elementwise import expand
 from keyedbatch._core.engine import TensorFn, follow, map_rows, stand_in, zip_rows
 from keyedbatch._core.node import Node, nodes_of, tensors_of
-from keyedbatch._core.take import flat_rows, row_taker
+from keyedbatch._core.take import flat_rows, in_range, row_taker
 from keyedbatch._ops.combine import write_out
 from keyedbatch._ops.index import Index
 from keyedbatch._private import is_readable
 from keyedbatch._rules.dims import Dim, Shape, broadcast, widen
 from keyedbatch._rules.indices import as_index_tensor
 
-_FEW_ELEMENTS = 1024
+_FEW_ELEMENTS = 2048
 
 
 def _over_features(index: Tensor, leaf: Tensor) -> Tensor:
@@ -39,8 +39,6 @@ class Gather(Index):
         for position in range(len(shape)):
             if position != dim and shape[position] > size[position]:
                 raise IndexError(f"an index of shape {tuple(shape)} exceeds batch_size {tuple(size)} outside dim {dim}")
-        if is_readable(index):
-            self._check_range(index, dim)
         return size[: len(shape)]
 
     def gather(self, dim: Dim, index: Tensor, out: Node | None = None, *, inplace: bool = False) -> Self:
@@ -57,9 +55,16 @@ class Gather(Index):
         position, index = self._dim(dim), as_index_tensor(index)
         size = self._check_index(position, index)
 
-        taker, pick = _gatherer(index, position, size), index if len(size) == 1 and is_readable(index) else None
+        taker = _gatherer(index, position, size)
+        pick = index if len(size) == 1 and is_readable(index) else None
+        if pick is not None or inplace:
+            self._check_range(index, position)
         if not inplace:
-            result = map_rows(self, taker, 0, (), pick, index.device)
+            try:
+                result = map_rows(self, taker, 0, (), pick, index.device)
+            except (RuntimeError, IndexError):
+                self._check_range(index, position)
+                raise
             return result if out is None else write_out(result, out)
         if out is not None or index.ndim != self._ndim:
             raise ValueError(f"inplace=True excludes out=, and needs an index with all {self._ndim} batch dimensions")
@@ -124,6 +129,7 @@ class Gather(Index):
         """
         position, index = self._dim(dim), as_index_tensor(index)
         size = self._check_index(position, index)
+        self._check_range(index, position)
         if not isinstance(src, dict):
             chosen = index.new_zeros(size, dtype=torch.bool).scatter(position, index, True)
             return self.masked_fill(widen(chosen, self._ndim, len(size)), src)
@@ -174,5 +180,7 @@ def _gathered_rows(index: Tensor, dim: int, size: Shape) -> Tensor:
         and index.shape[dim + 1 :] == size[dim + 1 :]
     ):
         return row_numbers(size).gather(dim, index)  # Fewer calls, but it numbers the rows left out, too.
+    if not in_range(index, size[dim]):
+        raise IndexError("an index is out of range")
     steps = [index if d == dim else widen(torch.arange(n), len(size) - d, 1) for d, n in enumerate(index.shape)]
     return flat_rows(steps, size)

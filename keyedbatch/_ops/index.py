@@ -46,9 +46,10 @@ class Index(Access):
         """
         kind = type(index)
         if kind is str:
-            if dict.__contains__(self, index):
+            try:
                 return dict.__getitem__(self, index)
-            raise missing_key((index,), self)
+            except KeyError:
+                raise missing_key((index,), self) from None
         if kind is int and self._ndim:
             return map_rows(self, itemgetter(index), -1, (), index)
         if kind is slice and self._ndim:
@@ -130,17 +131,15 @@ class Index(Access):
             raise IndexError(
                 f"expected a 1-D index of integers, found {index.dtype} {tuple(index.shape)}; use b[index]"
             )
-        readable = is_readable(index)
-        if readable:
-            self._check_range(index, position)
-        pick = index if readable and position == 0 and index.ndim else None
+        self._check_range(index, position)
+        pick = index if is_readable(index) and position == 0 and index.ndim else None
         return map_rows(self, lambda t: t.index_select(position, index), 0, (), pick, index.device)
 
     def _check_range(self, index: Tensor, dim: int) -> None:
         length = self.batch_size[dim]
-        if not in_range(index, length):
+        if is_readable(index) and not in_range(index, length):
             wrong = index[(index < 0) | (index >= length)][0]
-            raise IndexError(f"index {wrong} is out of range for dim {dim}: expected 0 to {length - 1}")
+            raise IndexError(f"index {wrong} is out of range for dim {dim}: expected 0 to {length - 1}") from None
 
     def narrow(self, dim: Dim, start: int, length: int) -> Self:
         """A view of `length` rows from `start` along `dim`."""

@@ -20,9 +20,24 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return torch.constant_pad_nd(lengths.reshape(-1).cumsum(0), (1, 0))
 
 
+def runs_of(counts: Tensor, total: int | None = None) -> Tensor:
+    """For each of the `total` items that `counts` cut into runs, the number of its run."""
+    if not torch.compiler.is_exporting():
+        return torch.repeat_interleave(counts, output_size=total)
+    # ONNX cannot translate `repeat_interleave` by a tensor. Mark where each run ends, and count the marks.
+    size: Any = counts.sum().item() if total is None else total
+    return counts.new_zeros(size + 1).scatter_add(0, counts.cumsum(0), torch.ones_like(counts)).cumsum(0)[:-1]
+
+
+def repeated(rows: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
+    if torch.compiler.is_exporting():
+        return rows.index_select(0, runs_of(counts, total))
+    return rows.repeat_interleave(counts, 0, output_size=total)
+
+
 def ranges(starts: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
     """Concatenate `arange(start, start + count)` for each pair."""
-    shifts = (starts - counts.cumsum(0) + counts).repeat_interleave(counts, output_size=total)
+    shifts = repeated(starts - counts.cumsum(0) + counts, counts, total)
     return shifts + torch.arange(shifts.shape[0], device=shifts.device)
 
 
@@ -92,7 +107,7 @@ def pool(values: Tensor, lengths: Tensor, how: str) -> Tensor:
     if how not in ("sum", "mean", "max"):
         raise ValueError(f"pool takes 'sum', 'mean' or 'max', found {how!r}")
     counts = lengths.reshape(-1)
-    runs = torch.repeat_interleave(counts, output_size=values.shape[0])
+    runs = runs_of(counts, values.shape[0])
     shape = (counts.shape[0], *values.shape[1:])
     counts = widen(counts, values.ndim, 1)
     if how == "max":

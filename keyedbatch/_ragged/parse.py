@@ -135,7 +135,7 @@ class Nest:
         rows = self.rows
         first = type((rows[0] or next(filter(None, rows)))[0])
         if width is None and len(rows) > 1 and self.widths[-1] < 64:  # Short rows are quicker joined, a few at a time.
-            rows = [flatten(rows[start : start + 64]) for start in range(0, len(rows), 64)]
+            rows = [flatten(rows[start : start + 256]) for start in range(0, len(rows), 256)]
         if first is int:
             try:
                 return _pack(rows, "q", width, side)

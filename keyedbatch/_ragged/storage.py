@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from keyedbatch._private import is_eager, require
-from keyedbatch._ragged.levels import merged, offsets_of, ranges
+from keyedbatch._ragged.levels import merged, offsets_of, ranges, repeated
 from keyedbatch._ragged.parse import promote
 from keyedbatch._rules.dims import Names, Shape
 from keyedbatch._rules.dtypes import cast
@@ -131,9 +131,7 @@ class Storage:
         shape = self._levels[0].shape
         features = rows.shape[len(shape) :]
         flat = rows.expand((*shape, *features)).reshape(self._levels[0].numel(), *features)
-        return flat.repeat_interleave(
-            merged(self._levels, self.offsets).reshape(-1), 0, output_size=self._values.shape[0]
-        )
+        return repeated(flat, merged(self._levels, self.offsets).reshape(-1), self._values.shape[0])
 
     def _check_lengths(self, other: "Storage") -> None:
         """Refuse an operand whose values do not pair with ours one to one."""
@@ -176,6 +174,8 @@ class Storage:
 
     def _assigned(self, index: tuple[Any, ...], ndim: int, rows: Any) -> Self:
         """A copy with `rows` at `index`, where they have `ndim` batch dimensions."""
+        if torch.compiler.is_exporting():
+            raise ValueError("an exported program cannot replace rows of a Ragged; return torch.where or scatter of it")
         if isinstance(rows, Tensor) and rows.ndim > ndim:
             rows = self._make(
                 rows.flatten(0, ndim), [rows.new_full(rows.shape[:ndim], rows.shape[ndim], dtype=torch.long)]

@@ -1,0 +1,88 @@
+"""DataLoader workers, pickles and files."""
+
+import itertools
+import os
+import pickle
+import tempfile
+from pathlib import Path
+
+import torch
+from tensordict import TensorDict
+from torch.utils.data import DataLoader, default_collate
+
+import keyedbatch as kb
+from benchmarks.harness import PEAK_MB, heading, in_new_process, race, row, target, three_ways, tree
+
+
+def consolidated(samples):
+    return TensorDict(default_collate(samples), [len(samples)]).consolidate()
+
+
+def workers():
+    heading("a batch of 32 from one worker", "ours", "plain dicts", "consolidated", "vs dicts", "vs td")
+    cases = {"8 small leaves": tree(8, []), "64 small leaves": tree(64, [])}
+    cases["images"] = {"image": torch.randn(3, 128, 128), "label": torch.tensor(1)}
+    ratios = {}
+    for name, sample in cases.items():
+        count = 40
+        loaders = [
+            DataLoader([sample] * 32 * count, 32, num_workers=1, collate_fn=fn, persistent_workers=True)
+            for fn in (kb.collate, default_collate, consolidated)
+        ]
+        times = race(*[lambda loader=loader: sum(1 for _ in loader) for loader in loaders], rounds=5)
+        ratios[name] = row(name, [time / count for time in times])
+    images = ratios.pop("images")
+    target("small, over default_collate", min(r[0] for r in ratios.values()), at_least=5)
+    target("small, over consolidate()", min(r[1] for r in ratios.values()), at_least=1.5)
+    target("images", min(images), at_least=1)
+
+
+def pickles():
+    heading("a pickle round trip", "ours", "tensordict", "consolidated", "vs td", "vs consol.")
+    ratios = []
+    for leaves in 8, 64:
+        b, td, _ = three_ways(tree(leaves, [32]), [32])
+        contenders = [lambda x=x: pickle.loads(pickle.dumps(x)) for x in (b, td, td.consolidate())]
+        ratios.append(row(f"{leaves} small leaves", race(*contenders)))
+    target("over tensordict", min(r[0] for r in ratios), at_least=5)
+    target("over its consolidated form", min(r[1] for r in ratios), at_least=1)
+
+
+def files(folder):
+    heading("files", "ours", "peer", "ratio")
+    b, td, _ = three_ways(tree(64, [1024]), [1024])
+    names = (folder / f"{number}" for number in itertools.count())
+    save = row("save 64 leaves, beside memmap", race(lambda: kb.save(b, next(names)), lambda: td.memmap(next(names))))
+    ours, theirs = folder / "ours", folder / "theirs"
+    kb.save(b, ours)
+    td.memmap(theirs)
+    load = row("load", race(lambda: kb.load(ours), lambda: TensorDict.load_memmap(theirs)))
+    b, td, index = kb.load(ours), TensorDict.load_memmap(theirs), torch.randint(1024, (256,))
+    read = row("read 256 random rows", race(lambda: b[index], lambda: td[index]))
+
+    big, path = kb.BatchedDict({f"k{leaf}": torch.randn(1 << 20, 16) for leaf in range(4)}), folder / "big"
+
+    def save_big():
+        kb.save(big, path)
+        path.unlink()
+
+    def write_big():
+        with open(path, "wb") as file:
+            for tensor in big.values():
+                file.write(tensor.numpy())
+        path.unlink()
+
+    large = row("save 256 MB, beside a plain write", race(save_big, write_big, rounds=5))
+    for name, ratios in ("save", save), ("load", load), ("row reads", read):
+        target(name, ratios[0], at_least=2)
+    target("large save", large[0], at_least=0.95)
+    kb.create(path, {"x": torch.zeros(1024)}, [1 << 20])
+    code = f"{PEAK_MB}\nimport keyedbatch as kb\nprint(peak_mb(lambda: kb.load({os.fspath(path)!r})[5].clone()))"
+    target("opening 4 GB, MB", in_new_process(code), at_most=50)
+
+
+def main():
+    workers()
+    pickles()
+    with tempfile.TemporaryDirectory() as folder:
+        files(Path(folder))
