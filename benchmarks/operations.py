@@ -1,6 +1,6 @@
 """Every public operation as an expression, for the sweep and the growth check.
 
-`x` and `y` are containers of batch size (rows, 4), and `o` is one to write to. Where tensordict spells an operation
+`x` and `y` are containers of batch size (rows, 4), and `o` and `u` are written to. Where tensordict spells an operation
 differently, its spelling follows a `#`.
 """
 
@@ -14,12 +14,12 @@ type(x)(plain, x.batch_size)
 x[key]
 x.get(key)
 key in x # key in x.keys(True)
-o[key] = leaf
-o.update(y)
+u[key] = leaf
+u.update(y)
 x.copy()
 x.batch_size
 x.device
-x.with_batch_dims(1) # z = x.copy(); z.batch_size = x.batch_size[:1]
+x.with_batch_dims(1) # w = x.copy(); w.batch_size = x.batch_size[:1]
 x[1]
 x[1:3]
 x[:, 1]
@@ -99,8 +99,8 @@ x.clamp(0, 1)
 x.lerp(y, 0.5)
 o.add_(y)
 o.mul_(1.0)
-x == y # (x == y).all()
-x.allclose(y) # tensordict.assert_close(x, y)
+x == z # (x == z).all()
+x.allclose(z) # tensordict.assert_close(x, z)
 x.sum(0)
 torch.sum(x, 0)
 x.mean()
@@ -151,7 +151,9 @@ def operands(build, plain, rows):
         **{
             "x": x,
             "y": x.clone(),
+            "z": x.clone(),
             "o": x.clone(),
+            "u": x.clone(),
             "plain": plain,
             "flat": x.flatten_keys(),
             "key": key,

@@ -1,6 +1,5 @@
-from examples import ppo_cartpole, replay_buffer
-
 import keyedbatch as kb
+from examples import ppo_cartpole, replay_buffer
 
 
 def test_ppo_learns():

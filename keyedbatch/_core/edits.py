@@ -48,6 +48,14 @@ def plan_edit(
         if isinstance(value, SHAPED):
             raise ValueError(f"expected {describe(target)}, found {describe(value)}")
         return value, lambda: dict.__setitem__(node, key, value)
+    if (
+        type(index) is int
+        and not size
+        and isinstance(target, list)
+        and not node._view
+        and len(target) == node.batch_size[0]
+    ):
+        return value, lambda: target.__setitem__(index, value)
     if rank and own is None and isinstance(value, (tuple, range, np.ndarray)):
         value = value.tolist() if isinstance(value, np.ndarray) else list(value)
     if rank and isinstance(value, SHAPED):

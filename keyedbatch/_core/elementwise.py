@@ -1,18 +1,38 @@
 """Line up the operands of a pointwise function: containers by key, and everything by batch dimension."""
 
+import operator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from keyedbatch._core import columns
-from keyedbatch._core.engine import describe, map_rows, map_values, paired
+from keyedbatch._core.engine import TensorFn, describe, map_rows, map_values, paired
 from keyedbatch._core.node import SHAPED, N, Node, make
 from keyedbatch._pointwise import Function
+from keyedbatch._private import is_eager
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape, broadcast, widen
 from keyedbatch._rules.dtypes import from_array
 from keyedbatch._rules.errors import locate
+
+STATIC = (int, float, bool, str, type(None))
+# Functions whose result is the same for a number and for a float32 tensor of it: after the leaf, and before it.
+_EXACT = (
+    (operator.add, operator.sub, operator.mul, operator.truediv, torch.add, torch.sub, torch.mul, torch.div)
+    + (
+        operator.iadd,
+        operator.isub,
+        operator.imul,
+        operator.itruediv,
+        Tensor.add_,
+        Tensor.sub_,
+        Tensor.mul_,
+        Tensor.div_,
+    ),
+    (operator.add, operator.sub, operator.mul),
+)
 
 
 def expand(node: N, size: Shape) -> N:
@@ -53,59 +73,84 @@ def _plain(operand: Any) -> Any:
     return operand
 
 
+def with_number(fn: Function, number: float, swapped: bool = False) -> TensorFn:
+    """Torch wraps a number in a tensor on each call, which doubles the cost of a small one. This wraps it once."""
+    if fn not in _EXACT[swapped] or not abs(number) < 2**24:
+        return (lambda t: fn(number, t)) if swapped else (lambda t: fn(t, number))
+    wrapped = torch.scalar_tensor(number, dtype=torch.float32, device="cpu")
+    if swapped:
+        return lambda t: fn(wrapped if t.dtype is torch.float32 and t.is_cpu else number, t)
+    return lambda t: fn(t, wrapped if t.dtype is torch.float32 and t.is_cpu else number)
+
+
 def pointwise(node: N, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N:
     """Run `fn(*args, **kwargs)` leaf by leaf. The result has the keys and class of `node`, the first container."""
-    if not kwargs and args[0] is node:
-        if len(args) == 1:
-            return map_values(node, fn)
-        if len(args) == 2 and (type(args[1]) is float or type(args[1]) is int):
-            number = args[1]
-            return map_values(node, lambda t: fn(t, number))
-        if len(args) == 2 and isinstance(args[1], Node) and node.batch_size == args[1].batch_size:
-            return _zip(fn, list(args), [0, 1], 0)  # type: ignore[no-any-return]
+    if len(args) == 1 and not kwargs:
+        return map_values(node, fn)
+    if len(args) == 2 and not kwargs:
+        swapped = args[0] is not node
+        other = args[0] if swapped else args[1]
+        if isinstance(other, Node) and node.batch_size == other.batch_size:
+            return _zip(fn, [node, other], [0, 1], 0)  # type: ignore[no-any-return]
+        if type(other) in (int, float) and len(node) > 1 and is_eager():
+            return map_values(node, with_number(fn, other, swapped))
+    operands = [*args, *kwargs.values()]
+    lead = 2 if len(operands) > 2 and len(args) > 1 and isinstance(args[1], Node) else 1
+    if args and args[0] is node and all([type(operand) in STATIC for operand in operands[lead:]]):
+        rest = args[lead:]
+        if lead == 1:
+            return map_values(node, lambda t: fn(t, *rest, **kwargs))
+        return pointwise(node, lambda a, b: fn(a, b, *rest, **kwargs), args[:2], {})
     call, count, names = fn, len(args), list(kwargs)
     if names:
 
         def call(*operands: Any) -> Any:
             return fn(*operands[:count], **dict(zip(names, operands[count:])))
 
-    operands = align([arg if isinstance(arg, Node) else _plain(arg) for arg in (*args, *kwargs.values())])
+    operands = align([operand if isinstance(operand, (Node, Tensor)) else _plain(operand) for operand in operands])
     return _zip(call, operands, [i for i, operand in enumerate(operands) if isinstance(operand, Node)], 0)  # type: ignore[no-any-return]
 
 
 def _zip(fn: Function, operands: list[Any], slots: list[int], depth: int) -> Any:
     """`slots` are the positions of the containers among `operands`."""
     nodes = operands if len(slots) == len(operands) else [operands[slot] for slot in slots]
-    first, ndim = nodes[0], nodes[0]._ndim
-    pair = len(slots) == len(operands) == 2
+    first, ndim, pair = nodes[0], nodes[0]._ndim, len(slots) == len(operands) == 2
     groups, names = paired(nodes)
+    by_rank: dict[int, list[Any]] = {}  # The operands, with tensors widened to a leaf's rank.
     entries: dict[str, Any] = {}
     try:
         for key, group in groups:
-            if pair:
-                a, b = group
-                if isinstance(a, Tensor) and isinstance(b, Tensor) and a.ndim == b.ndim:
+            a, b = group[0], group[-1]
+            if isinstance(a, Tensor) and isinstance(b, Tensor) and len(slots) <= 2 and a.ndim == b.ndim:
+                if pair:
                     entries[key] = fn(a, b)
                     continue
+                leaves = by_rank.get(a.ndim)
+                if leaves is None:
+                    leaves = by_rank[a.ndim] = _widened(operands, a.ndim, ndim)
+                leaves[slots[0]], leaves[slots[-1]] = a, b
+                entries[key] = fn(*leaves)
+                continue
             leaves = list(operands)
             for slot, value in zip(slots, group):
                 leaves[slot] = value
-            if isinstance(group[0], Node) and isinstance(group[-1], Node):
-                for child in group[1:]:
-                    if group[0]._ndim > ndim and isinstance(child, Node) and child.batch_size != group[0].batch_size:
-                        raise ValueError(
-                            f"batch sizes {tuple(group[0].batch_size)} and {tuple(child.batch_size)} differ"
-                        )
+            if isinstance(a, Node) and isinstance(b, Node):
+                if a._ndim > ndim and any([isinstance(c, Node) and c.batch_size != a.batch_size for c in group]):
+                    raise ValueError(f"batch sizes {[tuple(child.batch_size) for child in group]} differ")
                 entries[key] = _zip(fn, leaves, slots, depth + 1)
             elif all([isinstance(value, (Tensor, Ragged)) for value in group]):
                 entries[key] = _leaf(fn, leaves, slots, ndim)
             elif any([isinstance(value, SHAPED) for value in group]):
                 raise ValueError(f"the operands hold {' and '.join(map(describe, group))}; make them alike")
             else:
-                entries[key] = columns.copy(group[0], ndim) if isinstance(group[0], list) else group[0]
+                entries[key] = columns.copy(a, ndim) if isinstance(a, list) else a
     except Exception as error:
         raise locate(error, key) from None
     return make(first, entries, ndim, first._size, names, depth)
+
+
+def _widened(operands: list[Any], rank: int, ndim: int) -> list[Any]:
+    return [widen(x, rank, min(x.ndim, ndim)) if isinstance(x, Tensor) and x.ndim else x for x in operands]
 
 
 def _leaf(fn: Function, operands: list[Any], slots: list[int], ndim: int) -> Any:
@@ -121,5 +166,4 @@ def _leaf(fn: Function, operands: list[Any], slots: list[int], ndim: int) -> Any
             elif isinstance(operand, Tensor) and (operand.ndim or slot in slots):
                 operands[slot] = ragged._per_value(widen(operand, ndim, operand.ndim))
         return ragged._map(lambda _: _leaf(fn, operands, slots, 1))._settle()
-    rank = max([operands[slot].ndim for slot in slots])
-    return fn(*[widen(x, rank, min(x.ndim, ndim)) if isinstance(x, Tensor) and x.ndim else x for x in operands])
+    return fn(*_widened(operands, max([operands[slot].ndim for slot in slots]), ndim))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from keyedbatch._core import columns
-from keyedbatch._core.node import SHAPED, N, Node, make, nodes_of, put, remove, set_depth
+from keyedbatch._core.node import SHAPED, N, Node, copy_nodes, has_shape, make, nodes_of, put, remove, set_depth
 from keyedbatch._ragged.parse import SEQUENCES, Nest, check_nesting
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Names, Shape, as_names, merge_names
@@ -216,7 +216,7 @@ class Entry:
                 raise too_deep()
         _check_child(child.batch_size, size)
         if child._depth or child._ndim < len(size):
-            child = regroup(child, size if child._ndim < len(size) else child.batch_size)
+            child = regroup(child, size) if child._ndim < len(size) else copy_nodes(child, depth)
         else:
             self.adopted.append((child, [(node, node._names) for node in nodes]))
         set_depth(child, depth)
@@ -246,7 +246,10 @@ class Entry:
         except Exception as error:
             raise locate(error, *path[: level + 1]) from None
         self.target = target
-        self.stored.append((node, key, old))
+        self.put(node, key, leaf)
+
+    def put(self, node: Node, key: str, leaf: Any) -> None:
+        self.stored.append((node, key, dict.get(node, key, _MISSING)))
         put(node, key, leaf)
 
 
@@ -270,13 +273,17 @@ def regroup(node: N, size: Shape, depth: int = 0) -> N:
     """New containers around the same leaves, under another batch size. Children keep extra batch dimensions."""
     ndim = len(size)
     entries: dict[str, Any] = {}
+    others = []
     for key, value in dict.items(node):
         try:
-            if isinstance(value, Node):
+            if isinstance(value, Tensor):
+                entries[key] = check_tensor(value, size)
+            elif isinstance(value, Node):
                 own = value.batch_size
                 _check_child(own, size)
                 entries[key] = regroup(value, own if len(own) > max(ndim, node._ndim) else size, depth + 1)
             else:
+                others.append(value)
                 fitted = fit_leaf(value, size)
                 if isinstance(value, list):  # Writes to rows of another rank would break a shared column.
                     fitted = value if ndim >= node._ndim else columns.copy(value, node._ndim)
@@ -284,6 +291,5 @@ def regroup(node: N, size: Shape, depth: int = 0) -> N:
         except Exception as error:
             raise locate(error, key) from None
     names = node._names and as_names((node._names + (None,) * ndim)[:ndim], ndim)
-    shaped = any([isinstance(value, SHAPED) for value in entries.values()])
-    lowered = ndim < node._ndim and any([isinstance(value, (list, Ragged)) for value in entries.values()])
-    return make(node, entries, ndim, None if shaped else size, names, depth, node._view or lowered)
+    lowered = ndim < node._ndim and any([isinstance(value, (list, Ragged)) for value in others])
+    return make(node, entries, ndim, None if has_shape(entries) else size, names, depth, node._view or lowered)

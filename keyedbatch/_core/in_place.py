@@ -1,19 +1,17 @@
 """Pointwise operations in place: all leaves change, or none."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from keyedbatch._core.elementwise import pointwise
+from keyedbatch._core.elementwise import STATIC, pointwise, with_number
 from keyedbatch._core.node import Node
-from keyedbatch._core.writes import Write, check_writable
+from keyedbatch._core.writes import Write, are_apart, check_writable, pair_plain
 from keyedbatch._pointwise import Function
 from keyedbatch._private import is_eager
 from keyedbatch._rules.dims import fits
 from keyedbatch._rules.dtypes import kind_of
-
-Call: TypeAlias = tuple[Tensor, tuple[Any, ...], dict[str, Any]]
 
 
 def pointwise_in_place(node: Node, fn: Function, fn_: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -24,23 +22,16 @@ def pointwise_in_place(node: Node, fn: Function, fn_: Function, args: tuple[Any,
             raise ValueError(
                 f"an operand of shape {tuple(operand.shape)} does not fit batch_size {tuple(size)}; see apply()"
             )
-    calls: list[Call] = []
-
-    def note(target: Tensor, *rest: Any, **options: Any) -> Tensor:
-        calls.append((target, rest, options))
-        return target
-
-    if is_eager():
-        pointwise(node, note, args, kwargs)
-        if _cannot_fail_midway(calls):
-            for target, rest, options in calls:
-                fn_(target, *rest, **options)
-            return
+    if is_eager() and _run_plain(node, fn_, args[1:], kwargs):
+        return
     write = Write((), size, node._ndim)
 
     def compute(target: Tensor, *rest: Any, **options: Any) -> Tensor:
         # Autograd may save the operand, which must then outlive the write.
-        result: Tensor = fn(target.clone() if torch.is_grad_enabled() else target, *rest, **options)
+        saved = torch.is_grad_enabled() and any(
+            [getattr(x, "requires_grad", False) for x in (target, *rest, *options.values())]
+        )
+        result: Tensor = fn(target.clone() if saved else target, *rest, **options)
         if result.shape != target.shape or kind_of(result.dtype) > kind_of(target.dtype):
             raise ValueError(
                 f"a result of {result.dtype} {tuple(result.shape)} cannot be written into {target.dtype} "
@@ -56,24 +47,34 @@ def pointwise_in_place(node: Node, fn: Function, fn_: Function, args: tuple[Any,
     write.commit()
 
 
-def _cannot_fail_midway(calls: list[Call]) -> bool:
-    """Whether the calls are so plain, alike and separate that only the first can fail and none affects another."""
-    grad = torch.is_grad_enabled()
-    dtype = calls[0][0].dtype if calls else torch.float32
-    for target, _, _ in calls:
-        if target.dtype is not dtype or (grad and target.requires_grad):
+def _run_plain(node: Node, fn_: Function, operands: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Call `fn_` on each leaf, if they are so alike and separate that only the first call can fail."""
+    other = operands[0] if operands and isinstance(operands[0], Node) else None
+    rest = operands if other is None else operands[1:]
+    if any([type(value) not in STATIC for value in (*rest, *kwargs.values())]):
+        return False
+    if other is not None and (other._ndim != node._ndim or other._names not in (None, node._names)):
+        return False
+    targets: list[Tensor] = []
+    sources: list[Tensor] = []
+    if not pair_plain(node, node if other is None else other, targets, sources) or not targets:
+        return False
+    dtype, device = targets[0].dtype, targets[0].device
+    for target, source in zip(targets, sources):
+        if (
+            target.dtype is not dtype
+            or target.layout is not torch.strided
+            or not target.device == source.device == device
+        ):
             return False
-        if target.layout is not torch.strided or target.is_inference() or not target.is_contiguous():
-            return False
-    written = {call[0].untyped_storage() for call in calls}
-    for target, rest, options in calls:
-        for operand in (*rest, *options.values()) if options else rest:
-            if isinstance(operand, Tensor) and not (
-                operand.dtype is dtype
-                and operand.device == target.device
-                and not (grad and operand.requires_grad)
-                and fits(operand.shape, target.shape)
-                and operand.untyped_storage() not in written
-            ):
-                return False
-    return dtype.is_floating_point and len(written) == len(calls)
+    if not (dtype.is_floating_point and are_apart(targets, targets, [] if other is None else sources)):
+        return False
+    if other is None:
+        lone = len(rest) == 1 and not kwargs and type(rest[0]) in (int, float)
+        call = with_number(fn_, rest[0]) if lone else lambda target: fn_(target, *rest, **kwargs)
+        for target in targets:
+            call(target)
+    else:
+        for target, source in zip(targets, sources):
+            fn_(target, source, *rest, **kwargs)
+    return True

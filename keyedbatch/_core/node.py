@@ -80,7 +80,7 @@ class Node(dict[str, Any]):
     def device(self) -> torch.device | None:
         """The device that all tensors are on, or None if there is no such device."""
         devices = [tensor.device for tensor in tensors_of(self)]
-        return devices[0] if devices and all([device == devices[0] for device in devices]) else None
+        return devices[0] if devices and devices.count(devices[0]) == len(devices) else None
 
     def _dim(self, dim: Dim, added: int = 0) -> int:
         """The position of a batch dimension, among `added` more than we have."""
@@ -109,17 +109,30 @@ def make(like: N, entries: Any, ndim: int, size: Shape | None, names: Names, dep
 
 def with_keys(like: N, entries: dict[str, Any], depth: int) -> N:
     """Like `make`, for a result with other keys, which may lack a declared field or any value with a shape."""
-    kind: Any = like if all([field in entries for field in like._fields]) else like._plain
-    size = None if any([isinstance(value, SHAPED) for value in entries.values()]) else tuple(like.batch_size)
+    kind: Any = like._plain if like._fields and not all([field in entries for field in like._fields]) else like
+    size = None if has_shape(entries) else tuple(like.batch_size)
     return make(kind, entries, like._ndim, size, like._names, depth, like._view)  # type: ignore[no-any-return]
+
+
+def has_shape(entries: dict[str, Any]) -> bool:
+    for value in entries.values():  # noqa: SIM110 (a generator would triple the cost)
+        if isinstance(value, SHAPED):
+            return True
+    return False
+
+
+def copied_entries(node: Node, depth: int) -> dict[str, Any]:
+    """The entries for a copy of `node` at this depth: the same leaves, and copies of the containers."""
+    entries = dict(dict.items(node)) if torch.compiler.is_dynamo_compiling() else dict.copy(node)
+    for key, value in dict.items(node):
+        if type(value) is not Tensor and isinstance(value, Node):
+            entries[key] = copy_nodes(value, depth + 1)
+    return entries
 
 
 def copy_nodes(node: N, depth: int = 0) -> N:
     """New containers around the same leaves."""
-    entries = {
-        key: copy_nodes(value, depth + 1) if isinstance(value, Node) else value for key, value in dict.items(node)
-    }
-    return make(node, entries, node._ndim, node._size, node._names, depth, node._view)
+    return make(node, copied_entries(node, depth), node._ndim, node._size, node._names, depth, node._view)
 
 
 def nodes_of(node: Node) -> list[Node]:
@@ -132,10 +145,10 @@ def nodes_of(node: Node) -> list[Node]:
 
 def leaves_of(node: Node, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     for key, value in dict.items(node):
-        if isinstance(value, Node):
+        if type(value) is not Tensor and isinstance(value, Node):
             yield from leaves_of(value, (*path, key))
         else:
-            yield (*path, key), value
+            yield path + (key,), value
 
 
 def tensors_of(node: Node) -> list[Tensor]:
@@ -162,15 +175,15 @@ def set_depth(node: Node, depth: int) -> None:
 def put(node: Node, key: str, leaf: Any) -> None:
     """Store a value that is known to fit."""
     old = dict.get(node, key)
-    if isinstance(leaf, SHAPED):
-        if node._size is not None:
-            node._size = None
-    elif isinstance(old, SHAPED):
-        _keep_size(node, key)
+    if not isinstance(leaf, SHAPED):
+        if isinstance(old, SHAPED):
+            _keep_size(node, key)
+    elif node._size is not None:
+        node._size = None
     dict.__setitem__(node, key, leaf)
-    if isinstance(old, Node):
+    if old is not None and type(old) is not Tensor and isinstance(old, Node):
         set_depth(old, 0)
-    if isinstance(leaf, Node):
+    if type(leaf) is not Tensor and isinstance(leaf, Node):
         set_depth(leaf, node._depth + 1)
 
 

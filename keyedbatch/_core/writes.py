@@ -1,6 +1,6 @@
 """Write into existing leaves. Every leaf is checked before the first one is written."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -11,7 +11,8 @@ from keyedbatch._core.edits import check_rows, plan_edit
 from keyedbatch._core.engine import describe, stand_in
 from keyedbatch._core.entry import as_dict, as_leaf
 from keyedbatch._core.node import Node
-from keyedbatch._private import autograd_refuses_write, copy_all, is_eager
+from keyedbatch._core.take import in_range
+from keyedbatch._private import autograd_refuses_write, copy_all, is_eager, is_readable
 from keyedbatch._ragged.parse import SEQUENCES, Nest
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape
@@ -124,12 +125,15 @@ class Write:
                 _check_twins(targets, sources)
             sources = _apart(sources, written)
             if type(index) is not int and type(index) is not slice:
-                index = tuple(_apart(index if isinstance(index, tuple) else [index], written))
+                index = tuple(_apart(index, written)) if isinstance(index, tuple) else _apart([index], written)[0]
         for _, _, edit in self.edits:
             edit()
         if isinstance(index, tuple) and not index:
             for target, source in zip(targets, sources):
-                target.copy_(source, non_blocking) if isinstance(source, Tensor) else target.fill_(source)
+                if isinstance(source, Tensor):
+                    target.copy_(source, non_blocking)
+                else:
+                    target.zero_() if type(source) is int and source == 0 else target.fill_(source)
             return
         for target, source in zip(targets, sources):
             if target.dtype in UNSIGNED:
@@ -154,13 +158,14 @@ def _check_twins(targets: list[Tensor], sources: list[Any]) -> None:
                 raise _twins()
 
 
-def _pair_plain(node: Node, rows: Any, targets: list[Tensor], sources: list[Tensor]) -> bool:
+def pair_plain(node: Node, rows: Any, targets: list[Tensor], sources: list[Tensor]) -> bool:
+    """List the leaves of both, if all are plain tensors of matching dtypes outside autograd."""
     if not isinstance(rows, dict) or len(rows) != len(node):
         return False
     for key, target in dict.items(node):
         source = dict.get(rows, key)
         if type(target) is not Tensor or type(source) is not Tensor:
-            if not (isinstance(target, Node) and _pair_plain(target, source, targets, sources)):
+            if not (isinstance(target, Node) and pair_plain(target, source, targets, sources)):
                 return False
         elif target.dtype is not source.dtype or target.requires_grad or source.requires_grad or target.is_inference():
             return False
@@ -170,34 +175,44 @@ def _pair_plain(node: Node, rows: Any, targets: list[Tensor], sources: list[Tens
     return True
 
 
-def _copy_plain(node: Node, index: Any, rows: Any, non_blocking: bool) -> bool:
-    """Write in one call, if all leaves are separate, contiguous tensors that need no conversion."""
-    targets: list[Tensor] = []
+def copy_plain(node: Node, parts: Sequence[tuple[Any, Any]], non_blocking: bool = False) -> bool:
+    """Write each `(index, rows)` in one call, if all leaves are separate, contiguous and need no conversion."""
+    views: list[Tensor] = []
     sources: list[Tensor] = []
-    if not (is_eager() and _pair_plain(node, rows, targets, sources) and targets):
-        return False
     try:
-        views = targets if type(index) is tuple else list(map(itemgetter(index), targets))
-        written = {target.untyped_storage() for target in targets if target.is_contiguous()}
-        for view, source in zip(views, sources):
-            if view.shape != source.shape or source.untyped_storage() in written:
+        for index, rows in parts:
+            targets: list[Tensor] = []
+            if not (pair_plain(node, rows, targets, sources) and targets):
                 return False
+            views += targets if type(index) is tuple and not index else map(itemgetter(index), targets)
+        if not are_apart(targets, views, sources):
+            return False
     except (IndexError, ValueError, RuntimeError):  # The full plan words these.
-        return False
-    if len(written) < len(targets):
         return False
     copy_all(views, sources, non_blocking)
     return True
 
 
+def are_apart(targets: list[Tensor], views: list[Tensor], sources: list[Tensor]) -> bool:
+    """Whether each source fits its view of a target, and no write can affect another or its source."""
+    written = {target.untyped_storage() for target in targets if target.is_contiguous()}
+    for view, source in zip(views, sources):
+        if view.shape != source.shape or source.untyped_storage() in written:
+            return False
+    return len(written) == len(targets)
+
+
 def write_rows(node: Node, index: Any, rows: Any, non_blocking: bool = False) -> None:
     """`node[index] = rows`, for an int, a slice, or an index that `resolve_index` returned."""
     kind = type(index)
-    if (kind is int or kind is slice or (kind is tuple and not index)) and _copy_plain(node, index, rows, non_blocking):
+    basic = kind is int or kind is slice or (kind is tuple and len(index) == 0)
+    if basic and is_eager() and copy_plain(node, [(index, rows)], non_blocking):
         return
     size: Shape = node.batch_size
-    if type(index) is int and -size[0] <= index < size[0]:
+    if kind is int and -size[0] <= index < size[0]:
         size = tuple(size)[1:]
+    elif kind is Tensor and is_readable(index) and in_range(index, size[0]):
+        size = (*index.shape, *size[1:])
     elif not isinstance(index, tuple) or index:
         items = index if isinstance(index, tuple) else (index,)
         devices = [item.device for item in items if isinstance(item, Tensor) and not item.is_cpu]

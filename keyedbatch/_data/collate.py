@@ -13,7 +13,7 @@ from torch.utils.data import default_collate, get_worker_info
 from keyedbatch._batched_dict import BatchedDict
 from keyedbatch._core import columns
 from keyedbatch._core.entry import regroup, size_of_rank
-from keyedbatch._core.node import SHAPED, Node, make, nodes_of, set_depth
+from keyedbatch._core.node import Node, has_shape, make, nodes_of, set_depth
 from keyedbatch._data.rows import Fetched
 from keyedbatch._ops.combine import stack
 from keyedbatch._packing.buffers import LARGE_BYTES
@@ -212,8 +212,7 @@ class _Plan:
         like: Any = first if isinstance(first, Node) else BatchedDict
         if nested:
             return regroup(BatchedDict(entries, [len(samples)]), (len(samples),), len(path))
-        shaped = any([isinstance(value, SHAPED) for value in entries.values()])
-        return make(like, entries, 1, None if shaped else (len(samples),), None, len(path))  # type: ignore[no-any-return]
+        return make(like, entries, 1, None if has_shape(entries) else (len(samples),), None, len(path))  # type: ignore[no-any-return]
 
     def _child(self, group: Sequence[Any], path: Path, parent: Any) -> Node:
         """A nested container keeps the batch dimensions that it has beyond its parent's, unless options change them."""

@@ -11,6 +11,7 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
+from keyedbatch._core.node import Node, make
 from keyedbatch._core.outline import VERSION, Outline, check_version, rebuild
 from keyedbatch._packing.buffers import LARGE_BYTES, Spec, is_dense, pack, unpack
 from keyedbatch._packing.mapping import MappedTensor, is_in_place, writable_file_of
@@ -71,12 +72,13 @@ def _reduce_for_process(value: Any) -> tuple[Any, ...]:
     return _packed(outline, [_for_process(tensor) for tensor in outline.tensors])
 
 
-def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
-    outline = Outline(value, classes_as_objects=True)
-    for tensor in outline.tensors:
-        if id(tensor) not in memo and _is_bare(tensor):
-            memo[id(tensor)] = tensor.clone()
-    return rebuild(copy.deepcopy(outline.root, memo), [copy.deepcopy(tensor, memo) for tensor in outline.tensors])
+def deep_copy(value: Any, memo: dict[int, Any], depth: int = 0) -> Any:
+    if isinstance(value, Node):
+        entries = {key: deep_copy(leaf, memo, depth + 1) for key, leaf in dict.items(value)}
+        return make(value, entries, value._ndim, value._size, value._names, depth)
+    if id(value) not in memo and isinstance(value, Tensor) and _is_bare(value):
+        memo[id(value)] = value.clone()  # Torch would copy all the memory that it is a view of.
+    return memo[id(value)] if id(value) in memo else copy.deepcopy(value, memo)
 
 
 def register(cls: type) -> None:

@@ -61,7 +61,10 @@ def store(node: Node, *sources: Any) -> None:
     try:
         for source in sources:
             for key, value in list(as_dict(source).items()):
-                entry.assign(node, as_path(key), value, size, is_leaf=isinstance(source, Node))
+                if type(key) is str and type(value) is Tensor and value.shape[: len(size)] == size:
+                    entry.put(node, key, value)
+                else:
+                    entry.assign(node, as_path(key), value, size, is_leaf=isinstance(source, Node))
     except Exception:
         entry.undo()
         raise
@@ -152,10 +155,10 @@ class Access(Node):
         )
 
     def _set(self, key: Key, value: Any) -> None:
-        if type(key) is str and isinstance(value, Tensor) and value.shape[: self._ndim] == self.batch_size:
-            put(self, key, value)
+        node = self if isinstance(key, str) else find(self, as_path(key))
+        if node is not None and isinstance(value, Tensor) and value.shape[: node._ndim] == node.batch_size:
+            put(node, key if isinstance(key, str) else key[-1], value)
         else:
-            as_path(key)
             store(self, {key: value})
 
     if not TYPE_CHECKING:  # Hidden, so that type checkers reject a misspelt method.

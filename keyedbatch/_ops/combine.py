@@ -10,7 +10,8 @@ from typing_extensions import Self
 
 from keyedbatch._core.engine import JoinFn, describe, fan_rows, zip_rows
 from keyedbatch._core.node import N, Node
-from keyedbatch._core.writes import write_rows
+from keyedbatch._core.writes import copy_plain, write_rows
+from keyedbatch._private import is_eager
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Dim, as_int
 
@@ -24,6 +25,18 @@ def write_out(result: N, out: Any) -> N:
         raise ValueError(f"out= needs batch_size {tuple(result.batch_size)}, found {found}; make one with new_empty()")
     write_rows(out, (), result)
     return out  # type: ignore[return-value]
+
+
+def _join_into(out: Any, nodes: Sequence[Any], dim: int, added: int) -> bool:
+    """Copy a few operands, or large ones, straight to their places in `out`, without joining them first."""
+    if not (is_eager() and isinstance(out, Node) and (len(nodes) <= 4 or out.nbytes > len(nodes) << 15)):  # type: ignore[attr-defined]
+        return False
+    if not all([isinstance(node, Node) and node._ndim + added == out._ndim and not node._names for node in nodes]):
+        return False
+    ends = list(itertools.accumulate([1 if added else node.batch_size[dim] for node in nodes], initial=0))
+    picks = [start if added else slice(start, stop) for start, stop in itertools.pairwise(ends)]
+    parts = [((slice(None),) * dim + (pick,) if dim else pick, node) for pick, node in zip(picks, nodes)]
+    return ends[-1] == out.batch_size[dim] and copy_plain(out, parts)
 
 
 def _operands(tensors: Any, out: Any) -> Any:
@@ -48,6 +61,8 @@ def cat(tensors: Sequence[Joinable], dim: Dim = 0, *, out: Joinable | None = Non
     if isinstance(nodes[0], Ragged):
         return Ragged.cat(nodes, dim)  # type: ignore[return-value]
     position = nodes[0]._dim(dim)
+    if out is not None and _join_into(out, nodes, position, 0):
+        return out
     result = zip_rows(nodes, (lambda group: torch.cat(group, position)) if position else torch.cat, 0, (), position)
     return result if out is None else write_out(result, out)  # type: ignore[no-any-return]
 
@@ -63,6 +78,8 @@ def stack(tensors: Sequence[Joinable], dim: Dim = 0, *, out: Joinable | None = N
     if isinstance(nodes[0], Ragged):
         return Ragged.stack(nodes, dim)  # type: ignore[return-value]
     position = nodes[0]._dim(dim, 1)
+    if out is not None and _join_into(out, nodes, position, 1):
+        return out
     fn: JoinFn = (lambda group: torch.stack(group, position)) if position else torch.stack
     result = zip_rows(nodes, fn, 1, (*range(position), None) if position else (None,), position)
     return result if out is None else write_out(result, out)  # type: ignore[no-any-return]

@@ -112,7 +112,11 @@ class Index(Access):
         {'x': tensor([ 7., -1., -1.]), 'id': ['z', 'b', 'c'], 'y': tensor([ 1, -1, -1])}
         """
         kind = type(index)
-        if (kind is int or kind is slice) and self._ndim:
+        if kind is str:
+            self._set(index, value)
+        elif ((kind is int or kind is slice) and self._ndim) or (
+            kind is Tensor and index.dtype is torch.long and self._ndim
+        ):
             write_rows(self, index, value)
         elif is_key(index):
             self._set(index, value)

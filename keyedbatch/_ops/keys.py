@@ -7,99 +7,104 @@ from torch import Tensor
 from typing_extensions import Self
 
 from keyedbatch._core import columns
-from keyedbatch._core.entry import fit_leaf, regroup
-from keyedbatch._core.node import N, Node, copy_nodes, leaves_of, with_keys
+from keyedbatch._core.node import N, Node, copied_entries, copy_nodes, has_shape, leaves_of, make, with_keys
 from keyedbatch._ops.access import find, holder
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.errors import MAX_DEPTH, locate, show, too_deep
 from keyedbatch._rules.keys import Key, Path, as_path
 
 
-def _paths(node: Node, keys: tuple[Any, ...], strict: bool) -> list[Path]:
-    paths = [as_path(key) for key in (keys[0] if len(keys) == 1 and isinstance(keys[0], (list, set)) else keys)]
-    return [path for path in paths if (holder(node, path) if strict else find(node, path)) is not None]
-
-
-def _by_first(paths: list[Path]) -> dict[str, list[Path]]:
-    groups: dict[str, list[Path]] = {}
-    for path in paths:
-        groups.setdefault(path[0], []).append(path[1:])
-    return groups
+def _chosen(node: Node, keys: tuple[Any, ...], strict: bool) -> dict[str, Any]:
+    """Keys and paths as a tree, with None where a whole value is chosen."""
+    tree: dict[str, Any] = {}
+    for key in keys[0] if len(keys) == 1 and isinstance(keys[0], (list, set)) else keys:
+        if type(key) is str and dict.__contains__(node, key):
+            tree[key] = None
+            continue
+        path, branch = as_path(key), tree
+        if (holder(node, path) if strict else find(node, path)) is not None:
+            for part in path[:-1]:
+                branch = {} if branch.setdefault(part, {}) is None else branch[part]
+            branch[path[-1]] = None
+    return tree
 
 
 def _copy(value: Any, depth: int) -> Any:
     return copy_nodes(value, depth) if isinstance(value, Node) else value
 
 
-def _select(node: N, paths: list[Path], depth: int) -> N:
+def _select(node: N, tree: dict[str, Any], depth: int) -> N:
     entries = {}
-    for key, rest in _by_first(paths).items():
+    for key, branch in tree.items():
         value = dict.__getitem__(node, key)
-        entries[key] = _copy(value, depth + 1) if () in rest else _select(value, rest, depth + 1)
+        entries[key] = _copy(value, depth + 1) if branch is None else _select(value, branch, depth + 1)
     return with_keys(node, entries, depth)
 
 
-def _exclude(node: N, paths: list[Path], depth: int) -> N:
-    groups = _by_first(paths)
-    entries = {}
-    for key, value in dict.items(node):
-        if key not in groups:
-            entries[key] = _copy(value, depth + 1)
-        elif () not in groups[key]:
-            entries[key] = _exclude(value, groups[key], depth + 1)
+def _exclude(node: N, tree: dict[str, Any], depth: int) -> N:
+    entries = copied_entries(node, depth)
+    for key, branch in tree.items():
+        if branch is None:
+            del entries[key]
+        else:
+            entries[key] = _exclude(entries[key], branch, depth + 1)
     return with_keys(node, entries, depth)
 
 
-def _flat(node: Node, ndim: int, path: Path = ()) -> list[tuple[Path, Any]]:
-    """The leaves, and the empty containers, which would otherwise vanish."""
-    items = []
+def _flatten(node: Node, ndim: int, prefix: str, sep: str, entries: dict[str, Any]) -> None:
     for key, value in dict.items(node):
-        if isinstance(value, Node) and value:
-            items += _flat(value, ndim, (*path, key))
-        else:  # Writes to rows of another rank would break a shared column.
-            shared = node._ndim == ndim or not isinstance(value, list)
-            items.append(((*path, key), value if shared else columns.copy(value, node._ndim)))
-    return items
+        name = prefix + key
+        if type(value) is not Tensor:
+            if isinstance(value, Node) and value:  # An empty container stays, since it would otherwise vanish.
+                _flatten(value, ndim, name + sep, sep, entries)
+                continue
+            # Writes to rows of another rank would break a shared column.
+            value = (
+                columns.copy(value, node._ndim) if isinstance(value, list) and node._ndim > ndim else _copy(value, 1)
+            )
+        if name in entries:
+            raise ValueError(f"two keys would both become {name!r}; rename one, or use another sep")
+        entries[name] = value
 
 
-def _assemble(like: N, items: list[tuple[Path, Any]], depth: int, path: Path = ()) -> N:
-    """Build a tree from paths and leaves. Where `like` has a container at the same place, it is the model."""
+def _unflatten(node: N, sep: str, depth: int) -> N:
     if depth >= MAX_DEPTH:
         raise too_deep()
-    groups: dict[str, list[tuple[Path, Any]]] = {}
-    for inner, value in items:
-        groups.setdefault(inner[0], []).append((inner[1:], value))
-    entries, size = {}, like.batch_size
-    for key, group in groups.items():
-        if all([inner for inner, _ in group]):
-            model = dict.get(like, key)
-            model = model if isinstance(model, Node) else with_keys(like, {}, 0)
-            entries[key] = _assemble(model, group, depth + 1, (*path, key))
-            continue
-        if len(group) > 1:
-            raise ValueError(f"two keys would both become {show((*path, key))}; rename one, or use another sep")
-        value = group[0][1]
-        try:
-            if isinstance(value, Node):
-                value = regroup(value, value.batch_size if value.batch_size[: len(size)] == size else size, depth + 1)
-            elif isinstance(value, list):
-                fit_leaf(value, size)
-            else:
-                value = fit_leaf(value, size)
-        except Exception as error:
-            raise locate(error, *path, key) from None
-        entries[key] = value
-    return with_keys(like, entries, depth)
+    entries: dict[str, Any] = {}
+    groups: dict[str, dict[str, Any]] = {}
+    for key, value in dict.items(node):
+        if sep in key:
+            head, rest = key.split(sep, 1)
+            entries.setdefault(head, None)
+            groups.setdefault(head, {})[rest] = value
+        else:
+            entries[key] = (
+                _unflatten(value, sep, depth + 1) if type(value) is not Tensor and isinstance(value, Node) else value
+            )
+    for head, group in groups.items():
+        if dict.__contains__(node, head):  # The keys join a container that is already there.
+            child = dict.__getitem__(node, head)
+            if not isinstance(child, Node) or not group.keys().isdisjoint(child):
+                raise ValueError(f"two keys would both become {head!r} or a key in it; rename one, or use another sep")
+            child = child | {key: _copy(value, 0) for key, value in group.items()}
+        else:
+            size = None if has_shape(group) else node.batch_size
+            plain: Any = node._plain
+            child = make(plain, group, node._ndim, size, node._names, 0, node._view)
+        entries[head] = _unflatten(child, sep, depth + 1)
+    return with_keys(node, entries, depth)
 
 
 def _rename(node: N, moves: dict[Path, Path], depth: int, path: Path = ()) -> N:
     """Rename keys that stay in their container, which keeps their order."""
+    here = {source[-1]: target[-1] for source, target in moves.items() if source[:-1] == path}
     entries: dict[str, Any] = {}
     for key, value in dict.items(node):
-        new = moves.get((*path, key), (key,))[-1]
+        new = here.get(key, key)
         if new in entries:
             raise ValueError(f"two keys would both become {show((*path, new))}; exclude() one first")
-        entries[new] = _rename(value, moves, depth + 1, (*path, key)) if isinstance(value, Node) else value
+        nested = type(value) is not Tensor and isinstance(value, Node)
+        entries[new] = _rename(value, moves, depth + 1, (*path, key)) if nested else value
     return with_keys(node, entries, depth)
 
 
@@ -129,11 +134,11 @@ class Keys(Node):
         >>> b.select("obs", ("next", "done")).to_dict()
         {'obs': tensor([1]), 'next': {'done': tensor([True])}}
         """
-        return _select(self, _paths(self, keys, strict), 0)
+        return _select(self, _chosen(self, keys, strict), 0)
 
     def exclude(self, *keys: Key | list[Key], strict: bool = True) -> Self:
         """A container without these keys or paths. Unless `strict`, missing ones are skipped."""
-        return _exclude(self, _paths(self, keys, strict), 0)
+        return _exclude(self, _chosen(self, keys, strict), 0)
 
     def rename(self, old: Key | Mapping[Any, Key] | None = None, new: Key | None = None, /, **keys: Key) -> Self:
         """A container with keys or paths renamed: `rename(old, new)`, `rename({old: new})` or `rename(old=new)`.
@@ -149,7 +154,7 @@ class Keys(Node):
             if any([source[:length] in moves for length in range(1, len(source))]):
                 raise ValueError(f"{show(source)} lies inside another renamed key; rename them in two steps")
         away = [source for source, target in moves.items() if source[:-1] != target[:-1]]
-        result = _rename(_exclude(self, away, 0) if away else self, moves, 0)
+        result = _rename(_exclude(self, _chosen(self, (away,), True), 0) if away else self, moves, 0)
         for source in away:
             if find(result, moves[source]) is not None:
                 raise ValueError(f"two keys would both become {show(moves[source])}; exclude() one first")
@@ -164,19 +169,12 @@ class Keys(Node):
         (['next.obs'], tensor([2]))
         """
         entries: dict[str, Any] = {}
-        for path, value in _flat(self, self._ndim):
-            key = sep.join(path)
-            if key in entries:
-                raise ValueError(f"two keys would both become {key!r}; rename one, or use another sep")
-            entries[key] = _copy(value, 1)
+        _flatten(self, self._ndim, "", sep, entries)
         return with_keys(self, entries, 0)
 
     def unflatten_keys(self, sep: str = ".") -> Self:
         """A container in which each key is split at `sep` into a path."""
-        items = [
-            (tuple([part for key in path for part in key.split(sep)]), value) for path, value in _flat(self, self._ndim)
-        ]
-        return _assemble(self, items, 0)
+        return _unflatten(self, sep, 0)
 
     def leaves(self) -> Iterator[tuple[Path, Any]]:
         """Each leaf with its path, depth first.

@@ -1,6 +1,5 @@
 """Reductions: over batch dimensions, over each leaf whole, or over all leaves together."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeVar, cast, overload
 
@@ -117,7 +116,7 @@ class Reduce(Shapes):
 
     def _side_by_side(self, ndim: int) -> Tensor:
         """All elements of all leaves along one last dimension, after the first `ndim`."""
-        tensors = [t.reshape(*t.shape[:ndim], math.prod(t.shape[ndim:])) for t in self._tensors()]
+        tensors = [torch.flatten(t, ndim) if t.ndim > ndim else t.unsqueeze(-1) for t in self._tensors()]
         if not tensors:
             return torch.zeros(*self.batch_size[:ndim], 0)
         if any([t.dtype is not tensors[0].dtype for t in tensors]):  # Half precision would round integers.

@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from keyedbatch._core.elementwise import expand
 from keyedbatch._core.engine import TensorFn, map_rows
-from keyedbatch._core.node import Node, no_batch
+from keyedbatch._core.node import Node, copy_nodes, no_batch
 from keyedbatch._rules.dims import Dim, Dims, as_int, reshaped_origin, resolve_shape, spread
 from keyedbatch._rules.indices import as_index_tensor
 
@@ -83,6 +83,8 @@ class Shapes(Node):
         """Drop the batch dimensions of size 1, or those of them that `dim` names."""
         size = self.batch_size
         dropped = [d for d in (range(len(size)) if dim is None else self._dims(dim)) if size[d] == 1]
+        if not dropped:
+            return copy_nodes(self)
         origin = [d for d in range(len(size)) if d not in dropped]
         target: Any = dropped[0] if len(dropped) == 1 else dropped
         return map_rows(self, lambda t: t.squeeze(target), -len(dropped), origin)

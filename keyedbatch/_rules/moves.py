@@ -10,6 +10,13 @@ from typing_extensions import Self
 
 from keyedbatch._rules.dtypes import check_dtype, is_inexact
 
+# Torch reads the arguments of `to` slowly.
+_SHORTHANDS = {
+    torch.float16: Tensor.half,
+    torch.bfloat16: Tensor.bfloat16,
+    torch.float32: Tensor.float,
+    torch.float64: Tensor.double,
+}
 _RANK_OF_FORMAT = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
@@ -64,7 +71,7 @@ class Move:
         if self.format is not None and suits(self.format, tensor):
             return tensor.to(self.device, dtype, self.non_blocking, self.copy, memory_format=self.format)
         if self.device is None and not self.copy:
-            return tensor.to(dtype=dtype)
+            return _SHORTHANDS[dtype](tensor) if dtype in _SHORTHANDS else tensor.to(dtype=dtype)
         return tensor.to(self.device, dtype, self.non_blocking, self.copy)
 
 

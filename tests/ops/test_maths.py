@@ -325,3 +325,13 @@ def test_tolerances():
     kb.assert_close(a, b, rtol=0, atol=0.1, equal_nan=True)
     with pytest.raises(AssertionError, match=r"'x'.*dtype"):
         kb.assert_close(a, a.double(), equal_nan=True)
+
+
+@pytest.mark.parametrize("number", [3, 0.1, -1e-30, 2**24 + 1, 1e300, float("nan")])
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv"])
+def test_a_number_gives_torchs_result_to_the_bit(name, number):
+    b = BatchedDict(x=torch.randn(999), y=torch.randn(999).double(), z=torch.randn(999))
+    fn, fn_ = getattr(operator, name), getattr(operator, f"i{name}")
+    for call in lambda x: fn(x, number), lambda x: fn(number, x), lambda x: fn_(x.clone(), number):
+        for part in b, b.exclude("y"):
+            kb.assert_close(call(part), part.apply(call), rtol=0, atol=0, equal_nan=True)

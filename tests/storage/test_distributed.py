@@ -35,7 +35,9 @@ def check_all_gather(rank, world, folder):
     assert_same(kd.all_gather(whole.split([4, 1] if world == 2 else [4, 0, 1])[rank]), torch.cat([whole]))
     assert kd.all_gather(BatchedDict(x=[257]) if rank == 1 else None) == {"x": [257]}
     assert_same(kd.all_gather(BatchedDict(x=[257] * rank)), BatchedDict(x=[257] * sum(range(world))))
-    assert kd.all_gather(BatchedDict(loss=rank, who=f"r{rank}")).tolist() == [{"loss": r, "who": f"r{r}"} for r in range(world)]
+    assert kd.all_gather(BatchedDict(loss=rank, who=f"r{rank}")).tolist() == [
+        {"loss": r, "who": f"r{r}"} for r in range(world)
+    ]
 
 
 def check_all_reduce(rank, world, folder):

@@ -128,7 +128,17 @@ def test_a_failed_save_leaves_the_previous_file(path, ending, status):
 
 
 @pytest.mark.parametrize(
-    "leaf", [object(), b"bytes", ["a", ("b",)], [{1: "a"}, {}], ["a", float("nan")], torch.eye(2).to_sparse(), torch.ones(2, device="meta")], ids=range(7)
+    "leaf",
+    [
+        object(),
+        b"bytes",
+        ["a", ("b",)],
+        [{1: "a"}, {}],
+        ["a", float("nan")],
+        torch.eye(2).to_sparse(),
+        torch.ones(2, device="meta"),
+    ],
+    ids=range(7),
 )
 def test_what_a_file_cannot_hold_is_refused_by_key(path, leaf):
     with pytest.raises(ValueError, match=r"key \('inner', 'odd'\)"):

@@ -94,7 +94,9 @@ def test_one_row_pickles_to_about_its_size():
 
 @pytest.mark.parametrize("name", [name for name in TRIPS if name != "file"])
 def test_special_tensors_and_objects_keep_their_kind(name):
-    b = BatchedDict(p=torch.nn.Parameter(torch.ones(2)), g=torch.ones(2, requires_grad=True), s=torch.eye(2).to_sparse())
+    b = BatchedDict(
+        p=torch.nn.Parameter(torch.ones(2)), g=torch.ones(2, requires_grad=True), s=torch.eye(2).to_sparse()
+    )
     b["dtype"] = torch.float16
     with torch.sparse.check_sparse_tensor_invariants():
         result = TRIPS[name](b, None)
