@@ -1,7 +1,7 @@
 """A real dict of nested PyTorch tensors that share a batch size."""
 
 from keyedbatch._batched_dict import BatchedDict
-from keyedbatch._data.collate import collate
+from keyedbatch._collate import collate
 from keyedbatch._files.container import create, load, save
 from keyedbatch._ops.combine import cat, stack
 from keyedbatch._ops.maths import assert_close

@@ -6,7 +6,6 @@ import torch
 from typing_extensions import Format, Self, get_annotations
 
 from keyedbatch._core.node import Node
-from keyedbatch._data.rows import Batches
 from keyedbatch._interop import pickling, pytrees
 from keyedbatch._ops.cast import Cast
 from keyedbatch._ops.combine import Combine
@@ -16,6 +15,7 @@ from keyedbatch._ops.gather import Gather
 from keyedbatch._ops.keys import Keys
 from keyedbatch._ops.maths import Maths
 from keyedbatch._ops.reduce import Reduce
+from keyedbatch._ops.rows import Batches
 from keyedbatch._pointwise import Function
 
 _MAX_RANK_CLASS = 8

@@ -14,8 +14,8 @@ from keyedbatch._batched_dict import BatchedDict
 from keyedbatch._core import columns
 from keyedbatch._core.entry import regroup, size_of_rank
 from keyedbatch._core.node import Node, has_shape, make, nodes_of, set_depth
-from keyedbatch._data.rows import Fetched
 from keyedbatch._ops.combine import stack
+from keyedbatch._ops.rows import Fetched
 from keyedbatch._packing.buffers import LARGE_BYTES
 from keyedbatch._private import default_collate_fn_map
 from keyedbatch._ragged.masks import MAX_ELEMENTS, Side, check_side

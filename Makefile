@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test integrations lint docs bench
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/ppo_cartpole.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2
+
+integrations: $(VENV)/.integrations
+	$(BIN)/python -m pytest -q tests/integrations/test_*.py
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/.dev
+	$(BIN)/sphinx-build -q -W -E docs build/docs
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(SUITES)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.examples: EXTRAS = examples
+$(VENV)/.dev: EXTRAS = examples,dev,peers
+$(VENV)/.integrations: EXTRAS = examples,dev,peers,integrations
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.integrations: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet torch==2.13.0 -e ".[$(EXTRAS)]"
+	touch $@

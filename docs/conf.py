@@ -1,0 +1,13 @@
+from keyedbatch._pointwise import Pointwise
+
+project = "keyedbatch"
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+default_role = "code"
+autodoc_typehints = "none"
+autodoc_member_order = "bysource"
+html_theme = "furo"
+html_title = "keyedbatch"
+html_show_copyright = False
+rst_epilog = ".. |pointwise| replace:: " + ", ".join(
+    f"``{name}``" for name in sorted(vars(Pointwise)) if name[0] != "_"
+)
