@@ -20,6 +20,7 @@ from keyedbatch._pointwise import Function
 
 _MAX_RANK_CLASS = 8
 _MAX_RANK = 64
+_ABSENT = object()
 
 
 class BatchedDict(Maths, Batches, Gather, Combine, Reduce, Keys, Cast, Display):
@@ -88,17 +89,16 @@ class BatchedDict(Maths, Batches, Gather, Combine, Reduce, Keys, Cast, Display):
         return cls({tuple(name.split(".")): tensor for name, tensor in tensors}, batch_size=())
 
 
-class _Field(property):
-    """A declared key as an attribute."""
-
-
-def _field(name: str) -> _Field:
-    return _Field(lambda self: dict.__getitem__(self, name), lambda self, value: self._set(name, value))
+def _field(name: str) -> property:
+    return property(lambda self: dict.__getitem__(self, name), lambda self, value: self._set(name, value))
 
 
 def _set_attribute(self: BatchedDict, name: str, value: Any) -> None:
     """A subclass's instances can have attributes of their own, but none may hide a key."""
-    if name[0] != "_" and dict.__contains__(self, name) and not hasattr(type(self), name):
+    known = None if name[0] == "_" else getattr(type(self), name, _ABSENT)
+    if isinstance(known, property) and known.fset is not None:  # Dynamo in torch 2.11 would skip the setter.
+        known.fset(self, value)
+    elif known is _ABSENT and dict.__contains__(self, name):
         self._set(name, value)
     else:
         object.__setattr__(self, name, value)

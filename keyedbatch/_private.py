@@ -60,6 +60,12 @@ def call_checkpoint(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
 
 
 @_run_while_tracing
+def is_exporting() -> bool:
+    """Traced, torch 2.11's own function is true under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
+@_run_while_tracing
 def name_of(func: Callable[..., Any]) -> str:
     """Dynamo cannot trace `__name__` of a Tensor method."""
     return func.__name__

@@ -22,3 +22,8 @@ def test_examples(page, tmp_path, monkeypatch):
             test = doctest.DocTestParser().get_doctest(code, names, page.name, None, 0)
             assert runner.run(test, clear_globs=False).failed == 0
             names = test.globs
+
+
+def test_api_reference():
+    failed, attempted = doctest.testfile(str(ROOT / "docs" / "api.rst"), module_relative=False)
+    assert failed == 0 < attempted

@@ -42,6 +42,16 @@ def test_autograd_refuses_write(grad, view):
         target.copy_(torch.ones((), requires_grad=True))
 
 
+def test_is_exporting():
+    class Probe(torch.nn.Module):
+        def forward(self, t):
+            return t * _private.is_exporting()
+
+    one = torch.ones(1)
+    exported = [torch.export.export(Probe(), (one,), strict=strict).module()(one) for strict in (False, True)]
+    assert (Probe()(one), compiled(Probe())(one), *exported) == (0, 0, 1, 1)
+
+
 def test_copy_all():
     targets = [torch.zeros(2), torch.zeros(2, 2, dtype=torch.long)[:, 0]]
     _private.copy_all(targets, [torch.ones(2), torch.arange(2)], False)

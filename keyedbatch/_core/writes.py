@@ -101,7 +101,7 @@ class Write:
         )
 
     def _add_other(self, node: Node, key: str, target: Any, value: Any, rows: Any, traced: bool) -> None:
-        if isinstance(target, Ragged) and isinstance(value, NUMBERS if rows else (*NUMBERS, Tensor)):
+        if isinstance(target, Ragged) and isinstance(value, (*NUMBERS, Tensor) if rows is None else NUMBERS):
             if not traced:
                 check_writable(target.values)
             number = fill_value(value, target.dtype)

@@ -84,7 +84,7 @@ class Access(Node):
         device: Device = None,
         **leaves: Any,
     ) -> None:
-        if self:
+        if len(self):  # Dynamo in torch 2.11 takes any dict subclass for true.
             raise ValueError("a container is initialised once; use update(), or build another")
         size: Shape | None = None if batch_size is None else as_size(batch_size)
         entries = data
@@ -96,7 +96,7 @@ class Access(Node):
                     size = own[:batch_dims]
                 if names is None and size is not None and size == own[: len(size)]:
                     names = getattr(source, "names", [None] * len(own))[: len(size)]
-        merged = {**entries, **leaves} if entries and leaves else entries or leaves
+        merged = ({**entries, **leaves} if len(entries) else leaves) if leaves else entries
         if size is None:
             size = infer_size(merged, self._rank) if batch_dims is None else size_of_rank(merged, as_int(batch_dims))
         elif batch_dims is not None and batch_dims != len(size):
@@ -194,7 +194,7 @@ class Access(Node):
 
     def popitem(self) -> tuple[str, Any]:
         """Remove and return the last key and its value."""
-        if not self:
+        if len(self) == 0:
             raise KeyError("popitem(): the container has no keys")
         key = next(reversed(dict.keys(self)))
         return key, remove(self, key)

@@ -55,7 +55,7 @@ def _flatten(node: Node, ndim: int, prefix: str, sep: str, entries: dict[str, An
     for key, value in dict.items(node):
         name = prefix + key
         if type(value) is not Tensor:
-            if isinstance(value, Node) and value:  # An empty container stays, since it would otherwise vanish.
+            if isinstance(value, Node) and len(value):  # An empty container stays, since it would otherwise vanish.
                 _flatten(value, ndim, name + sep, sep, entries)
                 continue
             # Writes to rows of another rank would break a shared column.
@@ -200,5 +200,5 @@ class Keys(Node):
         """
         size = self.batch_size
         lists = [value.tolist() if isinstance(value, (Tensor, Ragged, Keys)) else value for value in dict.values(self)]
-        rows = zip(*[columns.items_of(value, size) for value in lists]) if self else columns.items_of((), size)
+        rows = zip(*[columns.items_of(value, size) for value in lists]) if len(self) else columns.items_of((), size)
         return columns.nest([dict(zip(self, row)) for row in rows], size)

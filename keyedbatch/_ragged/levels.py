@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyedbatch._private import is_readable
+from keyedbatch._private import is_exporting, is_readable
 from keyedbatch._ragged.masks import Side, host_mask, length_mask, spread_over, too_large
 from keyedbatch._rules.dims import widen
 from keyedbatch._rules.dtypes import is_inexact, signed
@@ -22,7 +22,7 @@ def offsets_of(lengths: Tensor) -> Tensor:
 
 def runs_of(counts: Tensor, total: int | None = None) -> Tensor:
     """For each of the `total` items that `counts` cut into runs, the number of its run."""
-    if not torch.compiler.is_exporting():
+    if not is_exporting():
         return torch.repeat_interleave(counts, output_size=total)
     # ONNX cannot translate `repeat_interleave` by a tensor. Mark where each run ends, and count the marks.
     size: Any = counts.sum().item() if total is None else total
@@ -30,7 +30,7 @@ def runs_of(counts: Tensor, total: int | None = None) -> Tensor:
 
 
 def repeated(rows: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return rows.index_select(0, runs_of(counts, total))
     return rows.repeat_interleave(counts, 0, output_size=total)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from keyedbatch._private import is_eager, require
+from keyedbatch._private import is_eager, is_exporting, require
 from keyedbatch._ragged.levels import merged, offsets_of, ranges, repeated
 from keyedbatch._ragged.parse import promote
 from keyedbatch._rules.dims import Names, Shape
@@ -174,7 +174,7 @@ class Storage:
 
     def _assigned(self, index: tuple[Any, ...], ndim: int, rows: Any) -> Self:
         """A copy with `rows` at `index`, where they have `ndim` batch dimensions."""
-        if torch.compiler.is_exporting():
+        if is_exporting():
             raise ValueError("an exported program cannot replace rows of a Ragged; return torch.where or scatter of it")
         if isinstance(rows, Tensor) and rows.ndim > ndim:
             rows = self._make(

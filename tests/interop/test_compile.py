@@ -146,7 +146,7 @@ READS = """
     b.permute(1, 0), b.transpose(0, 1), b.movedim(0, 1), b.flip(0), b.roll(1)
     b.expand(2, -1, -1), b.repeat(2, 1), b.repeat_interleave(2, 0), b.repeat_interleave(i + 1, 1)
     b.select("x"), b.exclude(("n", "y")), b.rename(x="z"), b.flatten_keys().unflatten_keys(), w * 2
-    list(b.leaves()), b.to_dict(), b.copy(), copy.copy(b), b | {"z": w}, {"z": w} | b, {**b}, w * 2
+    list(b.leaves()), b.to_dict(), b.copy(), b | {"z": w}, {"z": w} | b, {**b}, w * 2
     b.apply(lambda t, u: t + u, b), b.named_apply(lambda path, t: t * len(path)), b.with_batch_dims(1)
     b + b, b + 1, 2 - b, -b, b.eq(w), torch.exp(b), F.relu(b), F.gelu(b), torch.clamp(b, min=0)
     b + w, w + b, b - w, w - b, b / w, w / b

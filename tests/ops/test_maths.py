@@ -131,7 +131,7 @@ def test_pointwise_functions_and_methods(name):
     rest = [other.build(reverse=True) for other in others]
     for result in (function(first.build(), *rest), getattr(first.build(), name)(*rest)):
         pairs = assert_matches(result, expected)
-        if name not in ("floor_divide", "heaviside"):
+        if name not in ("floor_divide", "heaviside", "nextafter"):  # Not differentiable in every supported torch.
             assert_same_gradients(pairs, sources)
     if hasattr(BatchedDict, name + "_"):
         b = first.map(torch.clone).build()

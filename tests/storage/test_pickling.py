@@ -92,6 +92,7 @@ def test_one_row_pickles_to_about_its_size():
     assert len(pickle.dumps(BatchedDict(x=torch.ones(256, 256))[0])) < 1400
 
 
+@pytest.mark.filterwarnings("ignore:Validating sparse tensor invariants")
 @pytest.mark.parametrize("name", [name for name in TRIPS if name != "file"])
 def test_special_tensors_and_objects_keep_their_kind(name):
     b = BatchedDict(
