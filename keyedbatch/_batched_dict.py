@@ -20,7 +20,6 @@ from keyedbatch._pointwise import Function
 
 _MAX_RANK_CLASS = 8
 _MAX_RANK = 64
-_ABSENT = object()
 
 
 class BatchedDict(Maths, Batches, Gather, Combine, Reduce, Keys, Cast, Display):
@@ -95,10 +94,9 @@ def _field(name: str) -> property:
 
 def _set_attribute(self: BatchedDict, name: str, value: Any) -> None:
     """A subclass's instances can have attributes of their own, but none may hide a key."""
-    known = None if name[0] == "_" else getattr(type(self), name, _ABSENT)
-    if isinstance(known, property) and known.fset is not None:  # Dynamo in torch 2.11 would skip the setter.
-        known.fset(self, value)
-    elif known is _ABSENT and dict.__contains__(self, name):
+    if name == "names":  # Dynamo in torch 2.11 would skip a property's setter below.
+        self._name_dims(value)
+    elif name[0] != "_" and dict.__contains__(self, name) and (name in self._fields or not hasattr(type(self), name)):
         self._set(name, value)
     else:
         object.__setattr__(self, name, value)

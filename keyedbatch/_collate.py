@@ -19,7 +19,7 @@ from keyedbatch._ops.rows import Fetched
 from keyedbatch._packing.buffers import LARGE_BYTES
 from keyedbatch._private import default_collate_fn_map
 from keyedbatch._ragged.masks import MAX_ELEMENTS, Side, check_side
-from keyedbatch._ragged.pad import pad_nest
+from keyedbatch._ragged.pad import Lengths, pad_nest
 from keyedbatch._ragged.parse import SEQUENCES, Nest, check_nesting, flatten
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape, as_int
@@ -35,10 +35,10 @@ def collate(
     masks: Mapping[Any, Key] | None = None,
     ragged: Iterable[Key] = (),
     side: Side = "right",
-    multiple_of: int | None = None,
-    dtypes: Mapping[Any, torch.dtype] | None = None,
+    multiple_of: Lengths | Mapping[Any, Lengths] = None,
+    dtypes: Mapping[Any, Any] | None = None,
     batch_dims: int = 1,
-    ragged_dims: int = 1,
+    ragged_dims: int | Mapping[Any, int] = 1,
     max_elements: int = MAX_ELEMENTS,
 ) -> Any:
     """Turn mappings into one `BatchedDict` with a row for each. Tuples, such as `(features, label)`, go item by item.
@@ -49,10 +49,10 @@ def collate(
         masks: For padded keys, the new key or path for a mask that is True at real data.
         ragged: The keys or paths to keep unpadded, as `Ragged`.
         side: Where the padding goes.
-        multiple_of: Round each padded length up to a multiple of this.
-        dtypes: The dtypes of some keys, masks included.
+        multiple_of: As in `kb.pad`, for all padded keys, or as a mapping by key.
+        dtypes: The dtypes of some keys, masks included. `object` keeps a key's values as they are, in a column.
         batch_dims: How many leading dimensions of the result form its batch size.
-        ragged_dims: How many dimensions of a sample's tensor its mask covers, such as 2 for height and width.
+        ragged_dims: As in `kb.pad`, for all padded keys, or as a mapping by key.
         max_elements: Refuse a larger padded leaf.
 
     >>> samples = [{"ids": [5, 6, 7], "label": 1, "text": "a b c"}, {"ids": [8], "label": 0, "text": "d"}]
@@ -79,6 +79,15 @@ def collate(
 
 def _by_path(option: Mapping[Any, Any] | None) -> dict[Path, Any]:
     return {as_path(key): value for key, value in option.items()} if option else {}
+
+
+def _per_key(option: Any, default: Any) -> tuple[dict[Path, Any], Any]:
+    """An option's values by path, and its value for all other keys."""
+    return (
+        ({}, option)
+        if option is None or type(option) is int or not isinstance(option, Mapping)
+        else (_by_path(option), default)
+    )
 
 
 def _has_numbers(items: Sequence[Any]) -> bool:
@@ -128,10 +137,10 @@ class _Plan:
         masks: Mapping[Any, Key] | None,
         ragged: Iterable[Key],
         side: Side,
-        multiple_of: int | None,
-        dtypes: Mapping[Any, torch.dtype] | None,
+        multiple_of: Lengths | Mapping[Any, Lengths],
+        dtypes: Mapping[Any, Any] | None,
         batch_dims: int,
-        ragged_dims: int,
+        ragged_dims: int | Mapping[Any, int],
         max_elements: int,
     ) -> None:
         check_side(side)
@@ -141,14 +150,15 @@ class _Plan:
             raise ValueError(f"pad= is True, or maps keys to padding values as in {{'ids': 0}}; found {pad!r}")
         if (masks and not isinstance(masks, Mapping)) or isinstance(ragged, bool):
             raise ValueError("masks= maps padded keys to new keys, as in {'ids': 'mask'}, and ragged= lists keys")
-        self.side, self.multiple_of, self.batch_dims, self.max_elements = side, multiple_of, batch_dims, max_elements
-        self.ragged_dims = ragged_dims
+        self.side, self.batch_dims, self.max_elements = side, batch_dims, max_elements
+        self.multiples, self.multiple = _per_key(multiple_of, None)
+        self.ranks, self.rank = _per_key(ragged_dims, 1)
         self.pad_all = pad is True
         self.pad = {} if isinstance(pad, bool) else _by_path(pad)
         self.masks = {path: as_path(key) for path, key in _by_path(masks).items()} if masks else {}
         self.ragged = {as_path(key) for key in ([ragged] if isinstance(ragged, str) else ragged)} if ragged else set()
         self.dtypes = _by_path(dtypes)
-        self.unused = dict.fromkeys([*self.pad, *self.masks, *self.ragged, *self.dtypes])
+        self.unused = dict.fromkeys([*self.pad, *self.masks, *self.ragged, *self.dtypes, *self.multiples, *self.ranks])
         self.named = frozenset(self.unused)
         self.made: list[tuple[Path, Tensor]] = []
         self.in_worker = get_worker_info() is not None
@@ -232,6 +242,8 @@ class _Plan:
                 return stacked
         self.unused.pop(path, None)
         dtype = self.dtypes.get(path)
+        if dtype is object:
+            return list(group)
         padded = path in self.pad or (self.pad_all and path not in self.ragged)
         if not padded and all(isinstance(value, Ragged) for value in group):
             ragged = Ragged._join([value._lower(0) for value in group], torch.stack)
@@ -244,19 +256,14 @@ class _Plan:
                 given = f" (the options name {listed(map(show, self.named))})" if self.named else ""
                 return nest.dense(dtype, f"name this key in pad= or ragged={given}" if path else "pass pad=True")
             value, masked = self.pad.get(path, 0), path in self.masks
-            tensor, mask = pad_nest(
-                nest, value, self.side, None, self.multiple_of, dtype, masked, self.ragged_dims, self.max_elements
-            )
-        except NotNumbersError:
+            multiple, rank = self.multiples.get(path, self.multiple), self.ranks.get(path, self.rank)
+            tensor, mask = pad_nest(nest, value, self.side, None, multiple, dtype, masked, rank, self.max_elements)
+        except NotNumbersError as error:
             check_nesting(group)
-            if (
-                path in self.pad
-                or path in self.ragged
-                or path in self.masks
-                or dtype is not None
-                or _has_numbers(group)
-            ):
+            if path in self.pad or path in self.ragged or path in self.masks or dtype is not None:
                 raise
+            if _has_numbers(group):
+                raise ValueError(f"{error}; to keep Python objects, map the key to object in dtypes=") from None
             return None if all(value is None for value in group) else list(group)
         if mask is not None:
             self.made.append((self.masks[path], mask.to(tensor.device)))

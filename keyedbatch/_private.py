@@ -40,6 +40,13 @@ def require(condition: Tensor, message: str) -> None:
         raise ValueError(message)
 
 
+def shared_copy(tensor: Tensor) -> Tensor:
+    """A copy in shared memory. `clone().share_memory_()` would copy twice."""
+    storage = torch.UntypedStorage._new_shared(tensor.nbytes)
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, strides).copy_(tensor)
+
+
 def copy_all(targets: list[Tensor], sources: list[Tensor], non_blocking: bool) -> None:
     torch._foreach_copy_(targets, sources, non_blocking)
 

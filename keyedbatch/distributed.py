@@ -21,8 +21,9 @@ from keyedbatch._core.outline import Outline, rebuild
 from keyedbatch._core.writes import check_writable
 from keyedbatch._ops.combine import cat, stack
 from keyedbatch._packing.buffers import is_dense, pack, unpack
-from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._rules.errors import locate, show
+from keyedbatch._rules.keys import Path
 
 __all__ = ["all_gather", "all_reduce", "broadcast", "recv", "scatter", "send"]
 
@@ -43,8 +44,9 @@ def _checked(batch: Any) -> BatchedDict:
     return batch
 
 
-def _encode(make: Callable[[], Any]) -> Tensor:
+def _encode(make: Callable[[], Any]) -> tuple[Tensor, str | None]:
     """What `make` returns, as bytes. If it fails, its error travels instead, so that no rank is left waiting."""
+    failure = None
     try:
         outline = Outline(make(), classes_as_objects=True)
         for path, tensor in zip(outline.paths, outline.tensors):
@@ -54,25 +56,20 @@ def _encode(make: Callable[[], Any]) -> Tensor:
         devices = {i: tensor.device.type for i, tensor in enumerate(outline.tensors) if not tensor.is_cpu}
         header = pickle.dumps((outline.root, specs, devices))
     except Exception as error:
-        header, buffer = pickle.dumps(f"rank {dist.get_rank()}: {error}"), np.empty(0, np.uint8)
-    return torch.from_numpy(
-        np.concatenate([np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8), buffer])
-    )
+        failure = f"rank {dist.get_rank()}: {error}"
+        header, buffer = pickle.dumps(failure), np.empty(0, np.uint8)
+    prefix = np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8)
+    return torch.from_numpy(np.concatenate([prefix, buffer])), failure
 
 
-def _header(message: Tensor) -> tuple[Any, Any]:
-    """A message's header and the bytes after it. If it holds an error, that is raised."""
+def _decode(message: Tensor) -> Any:
     data = message.cpu().numpy()
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     header = pickle.loads(data[8:start].data)
     if isinstance(header, str):
         raise ValueError(header)
-    return header, data[start:]
-
-
-def _decode(message: Tensor) -> Any:
-    (root, specs, devices), buffer = _header(message)
-    tensors = unpack(specs, buffer)
+    root, specs, devices = header
+    tensors = unpack(specs, data[start:])
     for position, device in devices.items():
         tensors[position] = tensors[position].to(device)
     return rebuild(root, tensors)
@@ -84,12 +81,25 @@ def _padded(message: Tensor, size: int, device: torch.device) -> Tensor:
 
 def _exchange(make: Callable[[], Any], group: Group) -> list[Any]:
     """What `make` returns on each rank, in two collectives."""
-    device, message = _wire(group), _encode(make)
+    device, (message, _) = _wire(group), _encode(make)
     size = torch.tensor([len(message)], device=device)
     dist.all_reduce(size, dist.ReduceOp.MAX, group)
     messages = list(torch.empty(dist.get_world_size(group), int(size), dtype=torch.uint8, device=device))
     dist.all_gather(messages, _padded(message, int(size), device), group)
     return [_decode(message) for message in messages]
+
+
+def _layout(batch: BatchedDict, shapes: bool = True) -> dict[Path, str]:
+    """What ranks must agree on about each leaf."""
+    layout = {}
+    for path, leaf in leaves_of(batch):
+        if isinstance(leaf, Tensor):
+            layout[path] = f"{leaf.dtype} {tuple(leaf.shape)}" if shapes else str(leaf.dtype)
+        elif isinstance(leaf, Ragged) and shapes:
+            layout[path] = f"{leaf.dtype} {tuple(leaf.values.shape)} in {[level.tolist() for level in leaf.lengths]}"
+        else:  # A Ragged without values has its dtype by accident.
+            layout[path] = "a Ragged" if isinstance(leaf, Ragged) else "no tensor"
+    return layout
 
 
 def _check_same(layouts: dict[int, dict[Any, Any]]) -> None:
@@ -99,7 +109,7 @@ def _check_same(layouts: dict[int, dict[Any, Any]]) -> None:
         if ours != theirs:
             path = next(path for path in (*ours, *theirs) if ours.get(path) != theirs.get(path))
             raise ValueError(
-                f"key {show(path)}: rank {first} of the group has {ours.get(path, 'no such key')}, but rank {rank} has "
+                f"key {show(path)}: rank {first} has {ours.get(path, 'no such key')}, but rank {rank} has "
                 f"{theirs.get(path, 'no such key')}; give all ranks the same structure"
             )
 
@@ -110,21 +120,27 @@ def broadcast(batch: BatchedDict | None, src: int = 0, group: Group = None) -> B
     Other ranks pass None to get a new container, or one with the same keys and shapes to have it filled in place.
     """
     device, sending = _wire(group), dist.get_rank() == src
-    message = _encode(lambda: _checked(batch)) if sending else torch.empty(0)
+    message, failure = _encode(lambda: _checked(batch)) if sending else (torch.empty(0), None)
     size = torch.tensor([len(message)], device=device)
     dist.broadcast(size, src, group)
     buffer = message.to(device) if sending else torch.empty(int(size), dtype=torch.uint8, device=device)
     dist.broadcast(buffer, src, group)
-    if sending:
-        _header(message)
-        return _checked(batch)
-    received = _checked(_decode(buffer))
-    if not batch:
-        return received
-    if _checked(batch).batch_size != received.batch_size:
-        raise ValueError(f"rank {src} sent batch_size {tuple(received.batch_size)}; pass None to receive any size")
-    with torch.no_grad():
-        return batch.copy_(received)
+    try:
+        if failure is not None:
+            raise ValueError(failure)
+        result = _checked(batch if sending else _decode(buffer))
+        if batch and not sending:
+            _check_same({src: _layout(result), dist.get_rank(): _layout(_checked(batch))})
+            with torch.no_grad():
+                result = batch.copy_(result)
+    except Exception:
+        dist.all_reduce(torch.tensor([dist.get_rank()], device=device), dist.ReduceOp.MAX, group)
+        raise
+    failed = torch.tensor([-1], device=device)
+    dist.all_reduce(failed, dist.ReduceOp.MAX, group)
+    if failed >= 0:
+        raise ValueError(f"rank {int(failed)} could not take the container; its own error says why")
+    return result
 
 
 def scatter(batch: BatchedDict | Sequence[BatchedDict] | None, src: int = 0, group: Group = None) -> BatchedDict:
@@ -139,13 +155,8 @@ def scatter(batch: BatchedDict | Sequence[BatchedDict] | None, src: int = 0, gro
             raise ValueError(f"expected {world} containers, one for each rank, found {len(shares)}")
         return _checked(shares[rank])
 
-    messages = [_encode(functools.partial(share, rank)) for rank in range(world) if dist.get_rank() == src]
-    for message in messages:
-        try:
-            _header(message)
-        except ValueError:
-            messages = [message] * world
-            break
+    encoded = [_encode(functools.partial(share, rank)) for rank in range(world) if dist.get_rank() == src]
+    messages = [message for message, failure in encoded if failure is not None][:1] * world or [m for m, _ in encoded]
     size = torch.tensor([max(map(len, messages), default=0)], device=device)
     dist.broadcast(size, src, group)
     buffer = torch.empty(int(size), dtype=torch.uint8, device=device)
@@ -163,31 +174,40 @@ def all_gather(batch: BatchedDict | None, group: Group = None) -> BatchedDict:
     if not shards:
         raise ValueError("every rank passed None, so the keys are unknown")
     _check_same({rank: {path: "it" for path, _ in leaves_of(shard)} for rank, shard in shards.items()})
-    filled = [shard for shard in shards.values() if shard.batch_size[:1] != (0,)] or [*shards.values()][:1]
-    return cat(filled) if filled[0].batch_dims else stack(filled)  # type: ignore[no-any-return]
+    filled = {rank: shard for rank, shard in shards.items() if shard.batch_size[:1] != (0,)} or dict(
+        [min(shards.items())]
+    )
+    _check_same({rank: _layout(shard, shapes=False) for rank, shard in filled.items()})
+    first, *others = filled.values()
+    result: BatchedDict = (cat if first.batch_dims else stack)([first, *others])
+    paths: dict[tuple[int, ...], Path] = {}
+    for path, leaf in leaves_of(first):  # A tensor that every rank stores under two keys stays one tensor.
+        if isinstance(leaf, Tensor):
+            twin = paths.setdefault((id(leaf), *[id(other[path]) for other in others]), path)
+            if twin != path:
+                result[path] = result[twin]
+    return result
 
 
 def all_reduce(batch: BatchedDict, op: Any = dist.ReduceOp.SUM, group: Group = None) -> BatchedDict:
     """Reduce every tensor across ranks, in place, with one collective for each dtype. Columns and constants stay."""
     tensors: list[Tensor] = []
 
-    def layout() -> dict[Any, str]:
-        described = {}
-        for path, leaf in sorted(leaves_of(_checked(batch)), key=lambda item: item[0]):
-            tensor = leaf.values if isinstance(leaf, Ragged) else leaf
-            described[path] = "no tensor"
-            if isinstance(tensor, Tensor):
-                check_writable(tensor)
-                lengths = f" in lengths {[level.tolist() for level in leaf.lengths]}" if tensor is not leaf else ""
-                described[path] = f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device.type}{lengths}"
-                tensors.append(tensor)
-        return described
+    def layout() -> dict[Path, str]:
+        for _, leaf in sorted(leaves_of(_checked(batch)), key=lambda item: item[0]):
+            if isinstance(leaf, (Tensor, Ragged)):
+                tensors.append(values_of(leaf))
+                check_writable(tensors[-1])
+        devices = {tensor.device for tensor in tensors}
+        if len(devices) > 1:
+            raise ValueError(f"expected all tensors on one device, found {sorted(map(str, devices))}; move them")
+        return _layout(batch)
 
     with torch.no_grad():
         _check_same(dict(enumerate(_exchange(layout, group))))
         alike: dict[Any, list[Tensor]] = {}
         for tensor in tensors:
-            alike.setdefault((tensor.dtype, tensor.device.type), []).append(tensor)
+            alike.setdefault(tensor.dtype, []).append(tensor)
         flats = [torch.cat([tensor.reshape(-1) for tensor in members]) for members in alike.values()]
         for flat in flats:
             dist.all_reduce(flat, op, group)
@@ -199,10 +219,11 @@ def all_reduce(batch: BatchedDict, op: Any = dist.ReduceOp.SUM, group: Group = N
 
 def send(batch: BatchedDict, dst: int, group: Group = None, tag: int = 0) -> None:
     """Send a container to the `recv` of rank `dst`."""
-    device, message = _wire(group), _encode(lambda: _checked(batch))
+    device, (message, failure) = _wire(group), _encode(lambda: _checked(batch))
     dist.send(torch.tensor([len(message)], device=device), dst, group, tag)
     dist.send(message.to(device), dst, group, tag)
-    _header(message)
+    if failure is not None:
+        raise ValueError(failure)
 
 
 def recv(src: int | None = None, group: Group = None, tag: int = 0) -> BatchedDict:

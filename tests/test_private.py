@@ -52,6 +52,15 @@ def test_is_exporting():
     assert (Probe()(one), compiled(Probe())(one), *exported) == (0, 0, 1, 1)
 
 
+def test_shared_copy():
+    image = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    for tensor in image, image[:, ::2]:
+        shared = _private.shared_copy(tensor)
+        assert shared.is_shared() and not tensor.is_shared() and shared.equal(tensor)
+        assert shared.untyped_storage().nbytes() == tensor.nbytes
+        assert shared.is_contiguous(memory_format=torch.channels_last)
+
+
 def test_copy_all():
     targets = [torch.zeros(2), torch.zeros(2, 2, dtype=torch.long)[:, 0]]
     _private.copy_all(targets, [torch.ones(2), torch.arange(2)], False)

@@ -25,7 +25,7 @@ def items_of(column: Any, size: Shape) -> list[Any]:
                 found = f"a list of {len(row)}" if isinstance(row, (list, tuple)) else f"{row!r:.60}"
                 raise ValueError(
                     f"a list needs one item per row, nested to batch_size {tuple(size)}, but where a list of {length} "
-                    f"belongs there is {found}. To keep one list for the whole batch, wrap it in another object"
+                    f"belongs there is {found}. A list for the whole batch belongs in a parent of batch size ()"
                 )
             items += row
     return items

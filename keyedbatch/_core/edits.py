@@ -27,6 +27,10 @@ def _check_whole(node: Node, unchanged: Callable[[], bool]) -> None:
         )
 
 
+def check_values_shared(node: Node, leaf: Ragged) -> None:
+    _check_whole(node, lambda: not getattr(leaf, "_taken", False))
+
+
 def plan_edit(
     node: Node, key: str, index: Any, size: Shape, value: Any, own: Shape | None
 ) -> tuple[Any, Callable[[], Any]]:

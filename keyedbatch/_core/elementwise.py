@@ -65,9 +65,9 @@ def align(operands: list[Any]) -> list[Any]:
     return aligned
 
 
-def _plain(operand: Any) -> Any:
+def _plain(operand: Any, node: Node) -> Any:
     if isinstance(operand, (np.ndarray, np.generic)):
-        return from_array(operand) if operand.ndim else operand.item()
+        return from_array(operand).to(node.device) if operand.ndim else operand.item()
     if isinstance(operand, (dict, list, Ragged)) and not isinstance(operand, Node):
         raise TypeError(f"an operand is a number, tensor or BatchedDict, found a {type(operand).__name__}; convert it")
     return operand
@@ -91,7 +91,7 @@ def pointwise(node: N, fn: Function, args: tuple[Any, ...], kwargs: dict[str, An
         swapped = args[0] is not node
         other = args[0] if swapped else args[1]
         if isinstance(other, Node) and node.batch_size == other.batch_size:
-            return _zip(fn, [node, other], [0, 1], 0)  # type: ignore[no-any-return]
+            return _zip(fn, list(args), [0, 1], 0)  # type: ignore[no-any-return]
         if type(other) in (int, float) and len(node) > 1 and is_eager():
             return map_values(node, with_number(fn, other, swapped))
     operands = [*args, *kwargs.values()]
@@ -107,7 +107,9 @@ def pointwise(node: N, fn: Function, args: tuple[Any, ...], kwargs: dict[str, An
         def call(*operands: Any) -> Any:
             return fn(*operands[:count], **dict(zip(names, operands[count:])))
 
-    operands = align([operand if isinstance(operand, (Node, Tensor)) else _plain(operand) for operand in operands])
+    operands = align(
+        [operand if isinstance(operand, (Node, Tensor)) else _plain(operand, node) for operand in operands]
+    )
     return _zip(call, operands, [i for i, operand in enumerate(operands) if isinstance(operand, Node)], 0)  # type: ignore[no-any-return]
 
 

@@ -16,6 +16,7 @@ from keyedbatch._core.node import SHAPED, N, Node, make
 from keyedbatch._private import is_eager
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Names, Origin, Shape, merge_names, moved_names
+from keyedbatch._rules.dtypes import take_any_dtype
 from keyedbatch._rules.errors import different_keys, locate
 
 TensorFn: TypeAlias = Callable[[Tensor], Tensor]
@@ -94,7 +95,10 @@ def map_rows(
     try:
         for key, value in dict.items(node):
             if isinstance(value, Tensor):
-                entries[key] = fn(value)
+                try:
+                    entries[key] = fn(value)
+                except NotImplementedError:
+                    entries[key] = take_any_dtype(fn, value)
             elif isinstance(value, Node):
                 entries[key] = map_rows(value, fn, shift, origin, pick, device, depth + 1)
             else:
@@ -271,5 +275,5 @@ def _explain(group: Sequence[Any], error: Exception) -> Exception:
                 f"operand 0 holds {describe(group[0])}, but operand {number} holds {describe(value)}; make them alike"
             )
     if isinstance(group[0], Tensor) and type(error) is RuntimeError and "size" in str(error):
-        return RuntimeError(f"{error}. For uneven data, use kb.collate with pad= or ragged=")
+        return RuntimeError(f"{str(error).rstrip('.')}. For uneven data, kb.collate the rows with pad= or ragged=")
     return error

@@ -122,7 +122,11 @@ def size_of_rank(entries: Any, ndim: int) -> Shape:
 
 def check_tensor(tensor: Tensor, size: Shape) -> Tensor:
     if tensor.shape[: len(size)] != size:
-        remedy = "expand it, as torch.full does" if tensor.ndim == 0 else "reshape it, or use fewer batch dimensions"
+        remedy = (
+            "expand it, or keep it in a parent of batch size ()"
+            if tensor.ndim == 0
+            else "reshape it, or use fewer batch dimensions"
+        )
         raise ValueError(
             f"expected a shape that starts with batch_size {tuple(size)}, found {tuple(tensor.shape)}; {remedy}"
         )

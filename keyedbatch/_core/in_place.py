@@ -5,13 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keyedbatch._core.edits import check_values_shared
 from keyedbatch._core.elementwise import STATIC, pointwise, with_number
 from keyedbatch._core.node import Node
-from keyedbatch._core.writes import Write, are_apart, check_writable, pair_plain
+from keyedbatch._core.plain import are_apart, pair_plain
+from keyedbatch._core.writes import Write, check_writable
 from keyedbatch._pointwise import Function
 from keyedbatch._private import is_eager
+from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import fits
 from keyedbatch._rules.dtypes import kind_of
+from keyedbatch._rules.errors import locate
 
 
 def pointwise_in_place(node: Node, fn: Function, fn_: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -24,6 +28,7 @@ def pointwise_in_place(node: Node, fn: Function, fn_: Function, args: tuple[Any,
             )
     if is_eager() and _run_plain(node, fn_, args[1:], kwargs):
         return
+    _check_ragged(node, [operand for operand in (*args[1:], *kwargs.values()) if isinstance(operand, Node)])
     write = Write((), size, node._ndim)
 
     def compute(target: Tensor, *rest: Any, **options: Any) -> Tensor:
@@ -45,6 +50,23 @@ def pointwise_in_place(node: Node, fn: Function, fn_: Function, args: tuple[Any,
 
     pointwise(node, compute, args, kwargs)
     write.commit()
+
+
+def _check_ragged(node: Node, others: list[Node]) -> None:
+    """Refuse the cases in which a result would be written to a temporary."""
+    for key, leaf in dict.items(node):
+        paired = [dict.get(other, key) for other in others]
+        try:
+            if isinstance(leaf, Node):
+                _check_ragged(leaf, [value for value in paired if isinstance(value, Node)])
+            elif isinstance(leaf, Ragged) and is_eager():
+                check_values_shared(node, leaf)
+            elif isinstance(leaf, Tensor) and any([isinstance(value, Ragged) for value in paired]):
+                raise ValueError(
+                    "a Ragged result cannot be written into a tensor; use the operation that is not in place"
+                )
+        except ValueError as error:
+            raise locate(error, key) from None
 
 
 def _run_plain(node: Node, fn_: Function, operands: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

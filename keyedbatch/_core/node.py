@@ -9,7 +9,8 @@ from torch import Tensor
 
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Dim, Names, Shape, as_names, resolve_dim
-from keyedbatch._rules.errors import listed, locate, show
+from keyedbatch._rules.errors import listed, locate, missing_key, show
+from keyedbatch._rules.indices import as_index_tensor
 from keyedbatch._rules.keys import Path
 
 N = TypeVar("N", bound="Node")
@@ -71,6 +72,9 @@ class Node(dict[str, Any]):
 
     @names.setter
     def names(self, names: Sequence[str | None] | None) -> None:
+        self._name_dims(names)
+
+    def _name_dims(self, names: Sequence[str | None] | None) -> None:
         shared = as_names(names, self._ndim) or (None,) * self._ndim
         renamed = [(node, as_names([*shared, *node.names[self._ndim :]], node._ndim)) for node in nodes_of(self)]
         for node, new in renamed:
@@ -81,6 +85,10 @@ class Node(dict[str, Any]):
         """The device that all tensors are on, or None if there is no such device."""
         devices = [tensor.device for tensor in tensors_of(self)]
         return devices[0] if devices and devices.count(devices[0]) == len(devices) else None
+
+    def _index(self, index: Any) -> Tensor:
+        """An index as a tensor. One made from a list or an array goes to our device."""
+        return as_index_tensor(index) if isinstance(index, Tensor) else as_index_tensor(index).to(self.device)
 
     def _dim(self, dim: Dim, added: int = 0) -> int:
         """The position of a batch dimension, among `added` more than we have."""
@@ -162,6 +170,28 @@ def tensors_of(node: Node) -> list[Tensor]:
         elif isinstance(value, Ragged):
             tensors += [value.values, *value.lengths]
     return tensors
+
+
+def find(node: Node, path: Path) -> Node | None:
+    """The container that holds the last key of `path`, if the path exists."""
+    for key in path[:-1]:
+        child = dict.get(node, key)
+        if not isinstance(child, Node):
+            return None
+        node = child
+    return node if dict.__contains__(node, path[-1]) else None
+
+
+def holder(node: Node, path: Path) -> Node:
+    """Like `find`, for a path that must exist."""
+    found = find(node, path)
+    if found is None:
+        for key in path:
+            if not isinstance(dict.get(node, key), Node):
+                break
+            node = dict.__getitem__(node, key)
+        raise missing_key(path, node)
+    return found
 
 
 def set_depth(node: Node, depth: int) -> None:

@@ -52,11 +52,10 @@ class Outline:
                 self.paths.append(path)
             return position
         if isinstance(value, Node):
-            usual = type(value) is value._classes[value._ndim]
+            cls = value._classes[0] if type(value) is value._classes[value._ndim] else type(value)
+            by_name = not self._as_objects or "<locals>" in cls.__qualname__  # Pickle cannot find a local class.
             return {
-                "class": (value._classes[0] if usual else type(value))
-                if self._as_objects
-                else class_name(value._classes[0]),
+                "class": class_name(value._classes[0]) if by_name else cls,
                 "batch_size": list(value.batch_size),
                 "names": value._names and list(value._names),
                 "entries": {key: self._outline(leaf, (*path, key)) for key, leaf in dict.items(value)},

@@ -1,22 +1,22 @@
 """Write into existing leaves. Every leaf is checked before the first one is written."""
 
-from collections.abc import Callable, Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from keyedbatch._core.edits import check_rows, plan_edit
+from keyedbatch._core.edits import check_rows, check_values_shared, plan_edit
 from keyedbatch._core.engine import describe, stand_in
 from keyedbatch._core.entry import as_dict, as_leaf
-from keyedbatch._core.node import Node
+from keyedbatch._core.node import N, Node
+from keyedbatch._core.plain import Memory, copy_plain
 from keyedbatch._core.take import in_range
-from keyedbatch._private import autograd_refuses_write, copy_all, is_eager, is_readable
+from keyedbatch._private import autograd_refuses_write, is_eager, is_readable
 from keyedbatch._ragged.parse import SEQUENCES, Nest
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape
-from keyedbatch._rules.dtypes import NUMBERS, UNSIGNED, cast, fill_value, signed
+from keyedbatch._rules.dtypes import NUMBERS, STAND_INS, cast, fill_value, signed
 from keyedbatch._rules.errors import different_keys, locate
 
 
@@ -103,6 +103,7 @@ class Write:
     def _add_other(self, node: Node, key: str, target: Any, value: Any, rows: Any, traced: bool) -> None:
         if isinstance(target, Ragged) and isinstance(value, (*NUMBERS, Tensor) if rows is None else NUMBERS):
             if not traced:
+                check_values_shared(node, target)
                 check_writable(target.values)
             number = fill_value(value, target.dtype)
             self.edits.append((None, None, lambda: target.__setitem__(self.index, number)))
@@ -120,12 +121,12 @@ class Write:
             sources = [source.clone() if isinstance(source, Tensor) else source for source in sources]
         else:
             # What is read or used as an index may be about to be overwritten.
-            written = set(map(Tensor.untyped_storage, targets))
-            if len(written) < len(targets):
+            memory = Memory(targets)
+            if memory.overlaps:
                 _check_twins(targets, sources)
-            sources = _apart(sources, written)
+            sources = memory.apart(sources)
             if type(index) is not int and type(index) is not slice:
-                index = tuple(_apart(index, written)) if isinstance(index, tuple) else _apart([index], written)[0]
+                index = tuple(memory.apart(index)) if isinstance(index, tuple) else memory.apart([index])[0]
         for _, _, edit in self.edits:
             edit()
         if isinstance(index, tuple) and not index:
@@ -136,13 +137,9 @@ class Write:
                     target.zero_() if type(source) is int and source == 0 else target.fill_(source)
             return
         for target, source in zip(targets, sources):
-            if target.dtype in UNSIGNED:
+            if target.dtype in STAND_INS:
                 target, source = signed(target), signed(torch.as_tensor(source, dtype=target.dtype))
             target[index] = source
-
-
-def _apart(values: Any, written: set[Any]) -> list[Any]:
-    return [v.clone() if isinstance(v, Tensor) and v.untyped_storage() in written else v for v in values]
 
 
 def _twins() -> ValueError:
@@ -156,50 +153,6 @@ def _check_twins(targets: list[Tensor], sources: list[Any]) -> None:
             old = seen.setdefault((target.data_ptr(), target.shape, target.stride()), new)
             if old is not new and not torch.as_tensor((old == new) | ((old != old) & (new != new))).all():
                 raise _twins()
-
-
-def pair_plain(node: Node, rows: Any, targets: list[Tensor], sources: list[Tensor]) -> bool:
-    """List the leaves of both, if all are plain tensors of matching dtypes outside autograd."""
-    if not isinstance(rows, dict) or len(rows) != len(node):
-        return False
-    for key, target in dict.items(node):
-        source = dict.get(rows, key)
-        if type(target) is not Tensor or type(source) is not Tensor:
-            if not (isinstance(target, Node) and pair_plain(target, source, targets, sources)):
-                return False
-        elif target.dtype is not source.dtype or target.requires_grad or source.requires_grad or target.is_inference():
-            return False
-        else:
-            targets.append(target)
-            sources.append(source)
-    return True
-
-
-def copy_plain(node: Node, parts: Sequence[tuple[Any, Any]], non_blocking: bool = False) -> bool:
-    """Write each `(index, rows)` in one call, if all leaves are separate, contiguous and need no conversion."""
-    views: list[Tensor] = []
-    sources: list[Tensor] = []
-    try:
-        for index, rows in parts:
-            targets: list[Tensor] = []
-            if not (pair_plain(node, rows, targets, sources) and targets):
-                return False
-            views += targets if type(index) is tuple and not index else map(itemgetter(index), targets)
-        if not are_apart(targets, views, sources):
-            return False
-    except (IndexError, ValueError, RuntimeError):  # The full plan words these.
-        return False
-    copy_all(views, sources, non_blocking)
-    return True
-
-
-def are_apart(targets: list[Tensor], views: list[Tensor], sources: list[Tensor]) -> bool:
-    """Whether each source fits its view of a target, and no write can affect another or its source."""
-    written = {target.untyped_storage() for target in targets if target.is_contiguous()}
-    for view, source in zip(views, sources):
-        if view.shape != source.shape or source.untyped_storage() in written:
-            return False
-    return len(written) == len(targets)
 
 
 def write_rows(node: Node, index: Any, rows: Any, non_blocking: bool = False) -> None:
@@ -221,3 +174,12 @@ def write_rows(node: Node, index: Any, rows: Any, non_blocking: bool = False) ->
     write.index = index  # As an argument of a class, a slice would have its symbolic bounds pinned.
     write.add(node, rows, torch.compiler.is_compiling())
     write.commit(non_blocking)
+
+
+def write_out(result: N, out: Any) -> N:
+    """Copy `result` into the tensors of `out`."""
+    if not isinstance(out, Node) or out.batch_size != result.batch_size:
+        found = tuple(out.batch_size) if isinstance(out, Node) else describe(out)
+        raise ValueError(f"out= needs batch_size {tuple(result.batch_size)}, found {found}; make one with new_empty()")
+    write_rows(out, (), result)
+    return out  # type: ignore[return-value]

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.types import Device
 
 from keyedbatch._batched_dict import BatchedDict
-from keyedbatch._core.node import Node, leaves_of
+from keyedbatch._core.node import Node, holder, leaves_of
 from keyedbatch._core.outline import VERSION, Outline, check_version, rebuild
 from keyedbatch._files.tensors import Progress, read_tensors, write_tensors
 from keyedbatch._packing.buffers import is_dense
+from keyedbatch._packing.mapping import is_in_place, writable_file_of
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.errors import MAX_DEPTH, locate, too_deep
 from keyedbatch._rules.keys import Key
@@ -50,6 +51,9 @@ def _write(node: Node, path: str, progress: Progress | None, *, blank: bool) -> 
     for key, tensor in zip(outline.paths, outline.tensors):
         if not is_dense(tensor) or (tensor.is_meta and not blank):
             raise locate(ValueError("a file holds dense tensors with values only; convert or exclude() this one"), *key)
+        mapped = writable_file_of(tensor)
+        if mapped is not None and mapped.path == path and is_in_place(mapped):
+            raise ValueError("writes to this container already reach that file, and would stop if it were replaced")
         name = ".".join(key).encode(errors="replace").decode()
         while name in tensors or name == "__metadata__":
             name += f"#{len(tensors)}"
@@ -60,7 +64,7 @@ def _write(node: Node, path: str, progress: Progress | None, *, blank: bool) -> 
 
 def _check_fillable(node: Node) -> None:
     for key, leaf in leaves_of(node):
-        if isinstance(leaf, (list, Ragged)) and node._ndim:
+        if isinstance(leaf, Ragged) or (isinstance(leaf, list) and holder(node, key)._ndim):
             message = "rows written to a column or a Ragged would not reach the file; leave this key out, or pad it"
             raise locate(ValueError(message), *key)
 
@@ -101,7 +105,7 @@ def load(
         batch = batch.select([keys] if isinstance(keys, str) else list(keys))
     if writable:
         _check_fillable(batch)
-    return batch if device is None else batch.to(device)
+    return batch if device is None or writable else batch.to(device)
 
 
 def _restore(tensors: dict[str, Tensor], text: str) -> BatchedDict:

@@ -86,6 +86,8 @@ def _replacing(path: str) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once it is whole."""
     temporary = os.path.join(os.path.dirname(path), f".{os.path.basename(path)[:40]}.{os.urandom(6).hex()}.tmp")
     replaces = os.path.exists(path)
+    if replaces and not (os.path.isfile(path) and os.access(path, os.W_OK)):
+        raise PermissionError(f"{path} is not a regular file that may be written; choose another path")
     try:
         with open(temporary, "xb") as file:
             if replaces:

@@ -11,10 +11,11 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from keyedbatch._core.node import Node, make
+from keyedbatch._core.node import Node, make, set_depth
 from keyedbatch._core.outline import VERSION, Outline, check_version, rebuild
 from keyedbatch._packing.buffers import LARGE_BYTES, Spec, is_dense, pack, unpack
 from keyedbatch._packing.mapping import MappedTensor, is_in_place, writable_file_of
+from keyedbatch._private import shared_copy
 from keyedbatch._ragged.ragged import Ragged
 
 
@@ -57,14 +58,20 @@ def reduce(value: Any, protocol: SupportsIndex) -> tuple[Any, ...]:
 
 def _for_process(tensor: Tensor) -> Any:
     """What to hand to torch's own reducer, which shares memory, or None to pack the tensor."""
-    if not (tensor.is_cpu and is_dense(tensor)) or tensor.untyped_storage().is_shared():
+    if not (tensor.is_cpu and is_dense(tensor)):
         return tensor
-    file = writable_file_of(tensor)
-    if file is not None and tensor.numel():
-        return MappedTensor(tensor, file) if is_in_place(file) and _is_bare(tensor) else copy.deepcopy(tensor)
+    if not (tensor.is_conj() or tensor.is_neg()):  # Torch's reducer drops those marks.
+        if tensor.untyped_storage().is_shared():
+            return tensor
+        file = writable_file_of(tensor)
+        if file is not None and not _is_bare(tensor):
+            return copy.deepcopy(tensor)
+        if file is not None and tensor.numel() and is_in_place(file):
+            return MappedTensor(tensor, file)
     if not _is_bare(tensor):
-        return tensor
-    return None if tensor.nbytes < LARGE_BYTES else _trimmed(tensor)
+        return tensor.resolve_conj().resolve_neg()
+    # Torch would share a large tensor with the sender. Then a write would reach some leaves there and not others.
+    return None if tensor.nbytes < LARGE_BYTES else shared_copy(tensor)
 
 
 def _reduce_for_process(value: Any) -> tuple[Any, ...]:
@@ -74,8 +81,10 @@ def _reduce_for_process(value: Any) -> tuple[Any, ...]:
 
 def deep_copy(value: Any, memo: dict[int, Any], depth: int = 0) -> Any:
     if isinstance(value, Node):
-        entries = {key: deep_copy(leaf, memo, depth + 1) for key, leaf in dict.items(value)}
-        return make(value, entries, value._ndim, value._size, value._names, depth)
+        if id(value) not in memo:
+            entries = {key: deep_copy(leaf, memo, depth + 1) for key, leaf in dict.items(value)}
+            memo[id(value)] = make(value, entries, value._ndim, value._size, value._names, depth)
+        set_depth(memo[id(value)], depth)
     if id(value) not in memo and isinstance(value, Tensor) and _is_bare(value):
         memo[id(value)] = value.clone()  # Torch would copy all the memory that it is a view of.
     return memo[id(value)] if id(value) in memo else copy.deepcopy(value, memo)

@@ -10,11 +10,11 @@ from typing_extensions import Self
 
 from keyedbatch._core.engine import map_values
 from keyedbatch._core.entry import Entry, as_dict, infer_size, leading_shapes, own_size, regroup, size_of_rank
-from keyedbatch._core.node import Node, copy_nodes, make, put, remove
+from keyedbatch._core.node import Node, copy_nodes, find, holder, make, put, remove
+from keyedbatch._moves import once
 from keyedbatch._rules.dims import Dim, Shape, as_int, as_names, as_size
-from keyedbatch._rules.errors import listed, missing_key
-from keyedbatch._rules.keys import Key, Path, as_path, is_key
-from keyedbatch._rules.moves import once
+from keyedbatch._rules.errors import listed
+from keyedbatch._rules.keys import Key, as_path, is_key
 
 _MISSING: Any = object()
 
@@ -31,28 +31,6 @@ def _as_mapping(data: Any) -> Any:
         return dict(pairs)
     except (TypeError, ValueError) as error:
         raise ValueError(f"expected a mapping or (key, value) pairs: {error}") from None
-
-
-def find(node: Node, path: Path) -> Node | None:
-    """The container that holds the last key of `path`, if the path exists."""
-    for key in path[:-1]:
-        child = dict.get(node, key)
-        if not isinstance(child, Node):
-            return None
-        node = child
-    return node if dict.__contains__(node, path[-1]) else None
-
-
-def holder(node: Node, path: Path) -> Node:
-    """Like `find`, for a path that must exist."""
-    found = find(node, path)
-    if found is None:
-        for key in path:
-            if not isinstance(dict.get(node, key), Node):
-                break
-            node = dict.__getitem__(node, key)
-        raise missing_key(path, node)
-    return found
 
 
 def store(node: Node, *sources: Any) -> None:

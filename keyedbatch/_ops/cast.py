@@ -11,13 +11,13 @@ from typing_extensions import Self
 from keyedbatch._core.engine import map_tensors, map_values
 from keyedbatch._core.node import copy_nodes, leaves_of, tensors_of
 from keyedbatch._core.writes import write_rows
+from keyedbatch._moves import Casts, Move, once, suits
 from keyedbatch._ops.apply import Apply
 from keyedbatch._packing.mapping import writable_file_of
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import as_size, spread
 from keyedbatch._rules.dtypes import is_inexact
 from keyedbatch._rules.errors import locate
-from keyedbatch._rules.moves import Casts, Move, once, suits
 
 
 def _grad(leaf: Tensor | Ragged) -> Tensor | Ragged | None:
@@ -39,7 +39,7 @@ class Cast(Casts, Apply):
         move = Move(args, kwargs, spare_integers=True)
         if move.changes_nothing(tensors_of(self)):
             return copy_nodes(self)
-        return map_values(self, move.__call__ if move.device is None else once(move.__call__))
+        return map_values(self, once(move.__call__))
 
     def pin_memory(self) -> Self:
         """Copy into pinned memory. `DataLoader(pin_memory=True)` calls this."""

@@ -9,22 +9,14 @@ from torch import Tensor
 from typing_extensions import Self
 
 from keyedbatch._core.engine import JoinFn, describe, fan_rows, zip_rows
-from keyedbatch._core.node import N, Node
-from keyedbatch._core.writes import copy_plain, write_rows
+from keyedbatch._core.node import Node
+from keyedbatch._core.plain import copy_plain
+from keyedbatch._core.writes import write_out
 from keyedbatch._private import is_eager
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Dim, as_int
 
 Joinable = TypeVar("Joinable", bound=Node | Ragged)
-
-
-def write_out(result: N, out: Any) -> N:
-    """Copy `result` into the tensors of `out`."""
-    if not isinstance(out, Node) or out.batch_size != result.batch_size:
-        found = tuple(out.batch_size) if isinstance(out, Node) else describe(out)
-        raise ValueError(f"out= needs batch_size {tuple(result.batch_size)}, found {found}; make one with new_empty()")
-    write_rows(out, (), result)
-    return out  # type: ignore[return-value]
 
 
 def _join_into(out: Any, nodes: Sequence[Any], dim: int, added: int) -> bool:

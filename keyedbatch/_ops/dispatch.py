@@ -3,7 +3,8 @@
 from typing import Any
 
 from keyedbatch._core.node import Node
-from keyedbatch._ops.combine import cat, stack, write_out
+from keyedbatch._core.writes import write_out
+from keyedbatch._ops.combine import cat, stack
 from keyedbatch._ops.index import where
 from keyedbatch._ops.maths import Maths
 from keyedbatch._pointwise import Function, dispatch_pointwise

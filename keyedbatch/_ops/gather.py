@@ -11,11 +11,11 @@ from keyedbatch._core.elementwise import expand
 from keyedbatch._core.engine import TensorFn, follow, map_rows, stand_in, zip_rows
 from keyedbatch._core.node import Node, nodes_of, tensors_of
 from keyedbatch._core.take import flat_rows, in_range, row_taker
-from keyedbatch._ops.combine import write_out
+from keyedbatch._core.writes import write_out
 from keyedbatch._ops.index import Index
 from keyedbatch._private import is_readable
 from keyedbatch._rules.dims import Dim, Shape, broadcast, widen
-from keyedbatch._rules.indices import as_index_tensor
+from keyedbatch._rules.dtypes import take_any_dtype
 
 _FEW_ELEMENTS = 2048
 
@@ -52,7 +52,7 @@ class Gather(Index):
         >>> picked["x"].tolist(), picked["obs"].shape
         ([[2], [3]], torch.Size([2, 1, 5]))
         """
-        position, index = self._dim(dim), as_index_tensor(index)
+        position, index = self._dim(dim), self._index(index)
         size = self._check_index(position, index)
 
         taker = _gatherer(index, position, size)
@@ -92,7 +92,7 @@ class Gather(Index):
         for node, size, entries in zip(nodes, sizes, others):
             for key in list(dict.keys(node)):
                 if isinstance(dict.__getitem__(node, key), Tensor):
-                    dict.__setitem__(node, key, fn(dict.__getitem__(node, key)))
+                    dict.__setitem__(node, key, take_any_dtype(fn, dict.__getitem__(node, key)))
             dict.update(node, entries)
             node._size = size
 
@@ -103,7 +103,7 @@ class Gather(Index):
         >>> b.take_along_dim(b["score"].argsort(), 0)["id"]
         ['b', 'c', 'a']
         """
-        indices = as_index_tensor(indices)
+        indices = self._index(indices)
         if dim is None:
             ndim = self._ndim
             flat = map_rows(self, lambda t: t.flatten(0, ndim - 1) if ndim else t.unsqueeze(0), 1 - ndim, (None,))
@@ -127,7 +127,7 @@ class Gather(Index):
         >>> b.scatter(0, torch.tensor([2]), BatchedDict(x=[7], id=["z"])).to_dict()
         {'x': tensor([0, 0, 7]), 'id': ['a', 'b', 'z']}
         """
-        position, index = self._dim(dim), as_index_tensor(index)
+        position, index = self._dim(dim), self._index(index)
         size = self._check_index(position, index)
         self._check_range(index, position)
         if not isinstance(src, dict):

@@ -9,10 +9,10 @@ from typing_extensions import Self
 
 from keyedbatch._core.elementwise import align, pointwise
 from keyedbatch._core.engine import map_rows, zip_rows
-from keyedbatch._core.node import Node, no_batch
+from keyedbatch._core.node import Node, holder, no_batch
 from keyedbatch._core.take import flat_rows, in_range, row_taker
 from keyedbatch._core.writes import write_rows
-from keyedbatch._ops.access import Access, holder
+from keyedbatch._ops.access import Access
 from keyedbatch._private import is_readable
 from keyedbatch._rules.dims import Dim, as_int, widen
 from keyedbatch._rules.dtypes import NUMBERS, cast, fill_value
@@ -23,8 +23,8 @@ from keyedbatch._rules.keys import is_key
 _ALL = slice(None)
 
 
-def as_mask(mask: Any) -> Tensor:
-    tensor = mask if isinstance(mask, Tensor) else as_index_tensor(mask)
+def as_mask(mask: Any, node: Node) -> Tensor:
+    tensor = mask if isinstance(mask, Tensor) else node._index(mask)
     if tensor.dtype is not torch.bool:
         raise ValueError(f"expected a mask of bools, found {tensor.dtype}; convert it with bool()")
     return tensor
@@ -130,7 +130,7 @@ class Index(Access):
 
     def index_select(self, dim: Dim, index: Tensor) -> Self:
         """The rows at `index` along `dim`."""
-        position, index = self._dim(dim), as_index_tensor(index)
+        position, index = self._dim(dim), self._index(index)
         if index.ndim > 1 or index.dtype is torch.bool:
             raise IndexError(
                 f"expected a 1-D index of integers, found {index.dtype} {tuple(index.shape)}; use b[index]"
@@ -158,7 +158,7 @@ class Index(Access):
 
     def masked_select(self, mask: Tensor) -> Self:
         """The rows where `mask`, broadcast against the batch size, is True, in one batch dimension."""
-        node, mask = align([self, as_mask(mask)])
+        node, mask = align([self, as_mask(mask, self)])
         return node[mask.expand(node.batch_size)]  # type: ignore[no-any-return]
 
     def masked_fill(self, mask: Tensor | Node, value: complex | Tensor) -> Self:
@@ -173,7 +173,7 @@ class Index(Access):
             number = cast(value, tensor.dtype) if isinstance(value, Tensor) else fill_value(value, tensor.dtype)
             return tensor.masked_fill(rows, number)
 
-        return pointwise(self, fill, (self, mask if isinstance(mask, Node) else as_mask(mask)), {})
+        return pointwise(self, fill, (self, mask if isinstance(mask, Node) else as_mask(mask, self)), {})
 
     def where(self, condition: Any, other: Any) -> Self:
         """Our rows where `condition` is True, and those of `other`, a container or a number, elsewhere.
@@ -188,7 +188,8 @@ class Index(Access):
 
 
 def where(condition: Any, input: Any, other: Any) -> Any:
-    condition = condition if isinstance(condition, Node) else as_mask(condition)
+    lead = next(operand for operand in (input, other, condition) if isinstance(operand, Node))
+    condition = condition if isinstance(condition, Node) else as_mask(condition, lead)
     if isinstance(condition, Tensor) and isinstance(input, Node) and isinstance(other, Node):
         first, second, rows = align([input, other, condition])
         device = None if rows.ndim == 0 else rows.device
@@ -209,8 +210,7 @@ def where(condition: Any, input: Any, other: Any) -> Any:
             a = _like(a, b)
         return torch.where(mask, a, b)
 
-    operands = (input, other, condition)
-    return pointwise(next(x for x in operands if isinstance(x, Node)), select, operands, {})
+    return pointwise(lead, select, (input, other, condition), {})
 
 
 def _like(number: Any, tensor: Tensor) -> Tensor:

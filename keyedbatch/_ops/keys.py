@@ -7,8 +7,21 @@ from torch import Tensor
 from typing_extensions import Self
 
 from keyedbatch._core import columns
-from keyedbatch._core.node import N, Node, copied_entries, copy_nodes, has_shape, leaves_of, make, with_keys
-from keyedbatch._ops.access import find, holder
+from keyedbatch._core.entry import Entry
+from keyedbatch._core.node import (
+    N,
+    Node,
+    copied_entries,
+    copy_nodes,
+    find,
+    has_shape,
+    holder,
+    leaves_of,
+    make,
+    put,
+    with_keys,
+)
+from keyedbatch._ops.access import store
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.errors import MAX_DEPTH, locate, show, too_deep
 from keyedbatch._rules.keys import Key, Path, as_path
@@ -51,20 +64,24 @@ def _exclude(node: N, tree: dict[str, Any], depth: int) -> N:
     return with_keys(node, entries, depth)
 
 
-def _flatten(node: Node, ndim: int, prefix: str, sep: str, entries: dict[str, Any]) -> None:
+def _flatten(node: Node, ndim: int, prefix: str, sep: str, entries: dict[str, Any]) -> bool:
+    """Add the leaves to `entries`, and return whether they make a view with columns of its own."""
+    view = node._view
     for key, value in dict.items(node):
         name = prefix + key
         if type(value) is not Tensor:
             if isinstance(value, Node) and len(value):  # An empty container stays, since it would otherwise vanish.
-                _flatten(value, ndim, name + sep, sep, entries)
+                view = _flatten(value, ndim, name + sep, sep, entries) or view
                 continue
-            # Writes to rows of another rank would break a shared column.
-            value = (
-                columns.copy(value, node._ndim) if isinstance(value, list) and node._ndim > ndim else _copy(value, 1)
-            )
+            if (
+                isinstance(value, (list, Ragged)) and node._ndim > ndim
+            ):  # Writes to rows of another rank would break it.
+                view, value = True, columns.copy(value, node._ndim) if isinstance(value, list) else value
+            value = _copy(value, 1)
         if name in entries:
             raise ValueError(f"two keys would both become {name!r}; rename one, or use another sep")
         entries[name] = value
+    return view
 
 
 def _unflatten(node: N, sep: str, depth: int) -> N:
@@ -158,7 +175,13 @@ class Keys(Node):
         for source in away:
             if find(result, moves[source]) is not None:
                 raise ValueError(f"two keys would both become {show(moves[source])}; exclude() one first")
-            result[moves[source]] = _copy(values[source], 0)  # type: ignore[index]
+            target, value = moves[source], _copy(values[source], 0)
+            store(result, {target: None})
+            parent = holder(result, target)
+            Entry(parent).assign(parent, target[-1:], value, is_leaf=True)
+            if isinstance(value, list) and parent._ndim == holder(self, source)._ndim:
+                put(parent, target[-1], value)  # Shared, as the tensors are.
+            parent._view = parent._view or holder(self, source)._view
         return result
 
     def flatten_keys(self, sep: str = ".") -> Self:
@@ -169,8 +192,10 @@ class Keys(Node):
         (['next.obs'], tensor([2]))
         """
         entries: dict[str, Any] = {}
-        _flatten(self, self._ndim, "", sep, entries)
-        return with_keys(self, entries, 0)
+        view = _flatten(self, self._ndim, "", sep, entries)
+        result = with_keys(self, entries, 0)
+        result._view = view
+        return result
 
     def unflatten_keys(self, sep: str = ".") -> Self:
         """A container in which each key is split at `sep` into a path."""

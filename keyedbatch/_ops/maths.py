@@ -14,7 +14,7 @@ from keyedbatch._core.engine import describe
 from keyedbatch._core.entry import as_leaf
 from keyedbatch._core.in_place import pointwise_in_place
 from keyedbatch._core.node import SHAPED, Node
-from keyedbatch._ops.combine import write_out
+from keyedbatch._core.writes import write_out
 from keyedbatch._pointwise import Function, Pointwise
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dtypes import NUMBERS
@@ -121,6 +121,10 @@ class Maths(Pointwise, Node):
 
         def compare(a: Tensor, b: Tensor) -> str | None:
             dtype = torch.promote_types(a.dtype, b.dtype)
-            return None if a.shape == b.shape and a.to(dtype).allclose(b.to(dtype), rtol, atol, equal_nan) else ""
+            return (
+                None
+                if a.shape == b.shape and a.to(dtype).allclose(b.to(a.device, dtype), rtol, atol, equal_nan)
+                else ""
+            )
 
         return _difference(self, other, compare) is None

@@ -9,7 +9,7 @@ from torch import Tensor
 from keyedbatch._core.engine import describe, map_tensors
 from keyedbatch._core.node import Node, leaves_of, no_batch
 from keyedbatch._ops.shape import Shapes
-from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._rules.dims import Dims, Shape
 from keyedbatch._rules.errors import locate
 
@@ -62,10 +62,6 @@ def _reduction(fn: Callable[..., Tensor], what: str) -> _Reduction:
     return _typed(method)
 
 
-def _values(leaf: Any) -> Any:
-    return leaf.values if isinstance(leaf, Ragged) else leaf
-
-
 def _ones(scalar: Tensor, like: Tensor | Ragged) -> Tensor:
     return scalar.view([1] * like.ndim)
 
@@ -92,8 +88,10 @@ class Reduce(Shapes):
         _refuse_rows(self, list if dim is None else (list, Ragged))
         if dim is None:
             if keepdim:
-                return map_tensors(self, lambda t: _ones(fn(_values(t), **options), t), lambda old: (1,) * len(old), ())
-            return map_tensors(self, lambda t: fn(_values(t), **options), lambda old: (), None)
+                return map_tensors(
+                    self, lambda t: _ones(fn(values_of(t), **options), t), lambda old: (1,) * len(old), ()
+                )
+            return map_tensors(self, lambda t: fn(values_of(t), **options), lambda old: (), None)
         dims = self._dims(dim) or list(range(self._ndim))
         if not dims:
             raise no_batch(self)
@@ -112,7 +110,7 @@ class Reduce(Shapes):
         )
 
     def _tensors(self) -> list[Tensor]:
-        return [_values(leaf) for _, leaf in leaves_of(self) if isinstance(leaf, (Tensor, Ragged))]
+        return [values_of(leaf) for _, leaf in leaves_of(self) if isinstance(leaf, (Tensor, Ragged))]
 
     def _side_by_side(self, ndim: int) -> Tensor:
         """All elements of all leaves along one last dimension, after the first `ndim`."""

@@ -1,7 +1,7 @@
 """A container as a dataset of rows, and as minibatches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, SupportsIndex, TypeVar, overload
 
 import numpy as np
 import torch
@@ -60,6 +60,9 @@ class Fetched(Sequence[B], Generic[B]):
         if isinstance(index, slice):
             return Fetched(self.batch, self.indices[index])
         return self.batch[as_int(self.indices[index])]
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return list, (list(self),)
 
     def sort(self, *, key: Callable[[B], Any], reverse: bool = False) -> None:
         self.indices = sorted(self.indices, key=lambda row: key(self.batch[row]), reverse=reverse)

@@ -12,7 +12,6 @@ from keyedbatch._core.elementwise import expand
 from keyedbatch._core.engine import TensorFn, map_rows
 from keyedbatch._core.node import Node, copy_nodes, no_batch
 from keyedbatch._rules.dims import Dim, Dims, as_int, reshaped_origin, resolve_shape, spread
-from keyedbatch._rules.indices import as_index_tensor
 
 
 class Shapes(Node):
@@ -163,7 +162,7 @@ class Shapes(Node):
         if not isinstance(repeats, (Tensor, list, tuple)):
             count = as_int(repeats)
             return map_rows(self, lambda t: t.repeat_interleave(count, position, output_size=output_size))
-        counts = as_index_tensor(repeats)
+        counts = self._index(repeats)
         try:
             rows = torch.arange(self.batch_size[position], device=counts.device)
             rows = rows.repeat_interleave(counts, output_size=output_size)

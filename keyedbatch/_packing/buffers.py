@@ -24,9 +24,10 @@ def is_dense(tensor: Tensor) -> bool:
 
 def materialized(tensor: Tensor) -> Tensor:
     """A dense tensor's values in order, in CPU memory."""
-    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+    # Autograd makes tensors of zeros that have no memory.
+    if tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
-    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU).copy_(tensor.detach())
 
 
 def pack(tensors: Sequence[Tensor]) -> tuple[list[Spec], Any]:

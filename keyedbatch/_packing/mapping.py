@@ -31,7 +31,7 @@ class MappedFile(mmap.mmap):
         """A tensor, with a storage of its own, on the bytes from `offset`."""
         count = math.prod(shape)
         if count == 0:
-            return torch.empty(shape, dtype=dtype)
+            return torch.empty(shape, dtype=dtype, device="cpu")
         return torch.frombuffer(self, dtype=dtype, count=count, offset=offset).view(*shape or [()]).detach()
 
 

@@ -125,8 +125,12 @@ def pad_nest(
         sizes = list(zip(*shapes))
         shape = shape + list(map(max, sizes))
         covered += min(ragged_dims, len(sizes))
-        if with_mask and any(min(size) != max(size) for size in sizes[ragged_dims:]):
-            remedy = f"the mask covers their first {ragged_dims} dimensions, so raise ragged_dims="
+        if (with_mask or length is not None or multiple_of is not None) and any(
+            min(size) != max(size) for size in sizes[ragged_dims:]
+        ):
+            remedy = (
+                f"masks, length= and multiple_of= reach their first {ragged_dims} dimensions, so raise ragged_dims="
+            )
             raise nest.different(shapes, "a later dimension varies", remedy, key=lambda shape: shape[ragged_dims:])
     if length is not None or multiple_of is not None:
         shape = _grow(shape, covered, int(nest.of_samples), length, multiple_of)

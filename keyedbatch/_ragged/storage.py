@@ -11,7 +11,7 @@ from keyedbatch._private import is_eager, is_exporting, require
 from keyedbatch._ragged.levels import merged, offsets_of, ranges, repeated
 from keyedbatch._ragged.parse import promote
 from keyedbatch._rules.dims import Names, Shape
-from keyedbatch._rules.dtypes import cast
+from keyedbatch._rules.dtypes import cast, take_any_dtype
 
 
 class Storage:
@@ -20,11 +20,12 @@ class Storage:
     Between the steps of an operation the batch's shape may be `()`. `_settle` turns that into what users see.
     """
 
-    __slots__ = ("_levels", "_names", "_offsets", "_values")
+    __slots__ = ("_levels", "_names", "_offsets", "_taken", "_values")
     _values: Tensor
     _levels: tuple[Tensor, ...]
     _names: Names
     _offsets: tuple[Tensor, ...] | None  # A cache, so that taking a few rows does not cost all of them.
+    _taken: bool  # Set only if the values were copied out of another's.
 
     @classmethod
     def _make(cls, values: Tensor, levels: Sequence[Tensor], names: Names = None) -> Self:
@@ -34,6 +35,39 @@ class Storage:
 
     def _become(self, other: "Storage") -> None:
         self._values, self._levels, self._offsets = other._values, other._levels, other._offsets
+
+    @property
+    def values(self) -> Tensor:
+        """All values in order, of shape `(total, *features)`."""
+        return self._values
+
+    @property
+    def lengths(self) -> tuple[Tensor, ...]:
+        """For each ragged level, the length of each of its runs."""
+        return self._levels
+
+    @property
+    def batch_size(self) -> torch.Size:
+        """The shape that the rows are arranged in."""
+        return self._levels[0].shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of levels: the batch dimensions and then the ragged ones. Features do not count."""
+        return self._levels[0].ndim + len(self._levels)
+
+    @property
+    def names(self) -> list[str | None]:
+        """The name of each level."""
+        return list(self._names or (None,) * self.ndim)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._values.device
 
     @property
     def offsets(self) -> tuple[Tensor, ...]:
@@ -95,27 +129,30 @@ class Storage:
             levels.append(level.reshape(-1).index_select(0, picks))
             picks = ranges(offsets.index_select(0, picks), levels[-1])
         levels[0] = levels[0].view(rows.shape)
-        return self._make(self._values.index_select(0, picks), levels, self._names_for(rows.ndim))
+        result = self._make(
+            take_any_dtype(lambda t: t.index_select(0, picks), self._values), levels, self._names_for(rows.ndim)
+        )
+        result._taken = True
+        return result
 
     def _follow(self, fn: Callable[[Tensor], Tensor], device: torch.device | None) -> Self:
-        """Move the rows as `fn` moves a tensor's elements. If it only reshapes, the values are shared."""
+        """Move the rows as `fn` moves a tensor's elements. If it views consecutive ones, the values are a view too."""
         numbers = self._numbers(device=device)
         rows = fn(numbers)
-        if (
-            is_eager()
-            and rows.numel() == numbers.numel()
-            and rows.is_contiguous()
-            and rows.data_ptr() == numbers.data_ptr()
+        if not (
+            is_eager() and rows.is_contiguous() and rows.numel() and rows.untyped_storage() is numbers.untyped_storage()
         ):
-            levels = [self._levels[0].reshape(rows.shape), *self._levels[1:]]
-            return self._make(self._values, levels, self._names_for(rows.ndim))
-        return self._take(rows)
+            return self._take(rows)
+        start = int(rows.storage_offset())
+        part = self if rows.numel() == numbers.numel() else self._narrow(start, start + rows.numel())
+        levels = [part._levels[0].reshape(rows.shape), *part._levels[1:]]
+        return self._make(part._values, levels, self._names_for(rows.ndim))
 
     def _narrow(self, start: int, stop: int) -> Self:
-        """A view of some consecutive rows of a flat batch."""
+        """A view of some consecutive rows, as a flat batch."""
         levels = []
         for level, offsets in zip(self._levels, self.offsets):
-            levels.append(level[start:stop])
+            levels.append(level.flatten()[start:stop])
             start, stop = int(offsets[start]), int(offsets[stop])
         return self._make(self._values[start:stop], levels, self._names)
 

@@ -1,7 +1,7 @@
 """Conversions that lose nothing silently."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,19 +12,32 @@ from keyedbatch._private import require
 
 NUMBERS: tuple[Any, ...] = (bool, int, float, complex, np.number, np.bool_, torch.SymInt, torch.SymFloat)
 
-# Torch can index and copy these, but not scatter or promote them.
-UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+# Torch stores these dtypes, but many of its kernels that move elements lack them. Integers of the same size stand in.
+STAND_INS = {
+    dtype: {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+    for dtype in (
+        *_UNSIGNED,
+        torch.complex32,
+        *(value for name, value in vars(torch).items() if name.startswith("float8_")),
+    )
+}
 
 
 def signed(tensor: Tensor) -> Tensor:
     """A view of the same bits that torch can scatter."""
-    return tensor.view(UNSIGNED[tensor.dtype]) if tensor.dtype in UNSIGNED else tensor
+    return tensor.view(STAND_INS[tensor.dtype]) if tensor.dtype in STAND_INS else tensor
+
+
+def take_any_dtype(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Run a function that only moves elements."""
+    return fn(signed(tensor)).view(tensor.dtype) if tensor.dtype in STAND_INS else fn(tensor)
 
 
 def promoted(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     distinct = set(dtypes)
     if len(distinct) > 1:
-        distinct = {torch.int64 if dtype in UNSIGNED else dtype for dtype in distinct}
+        distinct = {torch.int64 if dtype in _UNSIGNED else dtype for dtype in distinct}
     return functools.reduce(torch.promote_types, distinct)
 
 
@@ -71,8 +84,8 @@ def fill_value(value: Any, dtype: torch.dtype) -> Any:
     if type(value) is int and value == 0:
         return value
     if isinstance(value, (np.generic, Tensor)) and value.ndim == 0:
-        if isinstance(value, Tensor) and torch.compiler.is_compiling():
-            return cast(value.detach(), dtype)
+        if isinstance(value, Tensor) and (value.requires_grad or torch.compiler.is_compiling()):
+            return cast(value, dtype)
         value = value.item()
     if not isinstance(value, NUMBERS):
         raise ValueError(f"expected a number to fill with, found {value!r:.80}")
@@ -80,6 +93,7 @@ def fill_value(value: Any, dtype: torch.dtype) -> Any:
         fits = dtype.is_complex
     elif is_inexact(dtype):
         fits = not torch.finfo(dtype).max < abs(value) < float("inf")
+        value = float(value) if fits and type(value) is int and abs(value) >= 2**63 else value
     else:
         low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         fits = low <= value <= high and value % 1 == 0

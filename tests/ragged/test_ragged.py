@@ -173,7 +173,7 @@ def test_use_in_inference_mode_does_not_break_training_later():
 
 INDICES = [0, -1, np.int64(2), tensor(2), slice(1, None), slice(None, -1), slice(2, 1), slice(None, None, 2), ..., None]
 INDICES += [[2, 0, 0], [-1], [], range(2), np.array([1, 2]), tensor([2, -3]), tensor([2], dtype=torch.int32)]
-INDICES += [[True, False, True], tensor([False] * 3), tensor([[0, 2], [2, 1]]), (slice(None), None), (..., 0)]
+INDICES += [[True, False, True], tensor([False] * 3), tensor([[0, 2], [2, 1]]), (slice(None), None), (0, ...)]
 
 
 @pytest.mark.parametrize("index", INDICES, ids=str)

@@ -33,6 +33,8 @@ def check_scatter(rank, world, folder):
 def check_all_gather(rank, world, folder):
     whole = everything(5)
     assert_same(kd.all_gather(whole.split([4, 1] if world == 2 else [4, 0, 1])[rank]), torch.cat([whole]))
+    gathered = kd.all_gather(whole)
+    assert gathered["obs"] is gathered["twin"]
     assert kd.all_gather(BatchedDict(x=[257]) if rank == 1 else None) == {"x": [257]}
     assert_same(kd.all_gather(BatchedDict(x=[257] * rank)), BatchedDict(x=[257] * sum(range(world))))
     assert kd.all_gather(BatchedDict(loss=rank, who=f"r{rank}")).tolist() == [
@@ -82,6 +84,11 @@ def check_all_ranks_raise_together(rank, world, folder):
             collective(BatchedDict(x=torch.ones(1, 2 + odd)))
         with pytest.raises(ValueError, match=f"rank {world - 1}: expected a BatchedDict"):
             collective({"x": 1} if odd else BatchedDict(x=[1]))
+        with pytest.raises(ValueError, match=r"'x'.*float32"):
+            collective(BatchedDict(x=[0.5] if odd else [1]))
+    for mine in BatchedDict(y=[1]), BatchedDict(x=[1.0]):
+        with pytest.raises(ValueError, match="'x'" if odd else f"rank {world - 1} could not"):
+            kd.broadcast(mine if odd else BatchedDict(x=[1]))
     for collective in kd.broadcast, kd.scatter:
         with pytest.raises(ValueError, match=r"rank 0: .*lambda"):
             collective(None if rank else BatchedDict(x=["a"] * (world - 1) + [lambda: 0]))

@@ -186,3 +186,20 @@ def test_loading_imports_nothing(path):
     edit(path, lambda d: d["root"].update({"class": "this.Step"}))
     assert_same(kb.load(path), BatchedDict(obs=[1]))
     assert "this" not in sys.modules
+
+
+def test_a_writable_file_stays_attached(path):
+    kb.save(BatchedDict(step=0, data=BatchedDict(x=[1, 2, 3, 4], id=list("abcd")), batch_size=[]), path)
+    with pytest.raises(ValueError, match=r"\('data', 'id'\).*would not reach"):
+        kb.load(path, writable=True)
+    b = kb.load(path, writable=True, keys=[("data", "x")], device="cpu:0")["data"]
+    with pytest.raises(ValueError, match="already reach"):
+        kb.save(b, path)
+    b[1:] = kb.load(path)["data"].select("x")[:-1]
+    assert kb.load(path)["data", "x"].tolist() == [1, 1, 2, 3]
+
+
+def test_only_regular_files_are_replaced(path):
+    os.mkfifo(path)
+    with pytest.raises(PermissionError, match="not a regular file"):
+        kb.save({"x": [1]}, path)

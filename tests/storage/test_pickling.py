@@ -171,3 +171,27 @@ assert len(kept) == 10_000 and kb.cat(kept)["x"].equal(torch.arange(20_000))
 def test_version_1_always_opens(name, load):
     """These files hold `everything()` as the first release stored it. Never rewrite them."""
     assert_same(load(Path(__file__).parent / "fixtures" / name), everything())
+
+
+@pytest.mark.parametrize("size", [2, 100_000])
+def test_a_leaf_of_any_size_crosses_as_a_copy(size):
+    sent = BatchedDict(x=torch.zeros(size), z=torch.full((size,), 1j).conj())
+    received = TRIPS["queue"](sent, None)
+    sent["x"].fill_(1)
+    assert not received["x"].any() and received["z"].eq(-1j).all()
+
+
+@pytest.mark.parametrize("name", ["pickle", "queue", "file"])
+def test_zeros_without_memory_are_stored(name, tmp_path):
+    x = torch.ones(3, requires_grad=True)
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert TRIPS[name](BatchedDict(g=zeros), tmp_path) == {"g": [0.0] * 3}
+
+
+def test_workers_return_raw_samples_and_local_classes():
+    class Local(BatchedDict):
+        x: torch.Tensor
+
+    rows = Local(x=[1, 2]).rows()
+    (samples,) = DataLoader(rows, 2, num_workers=1, collate_fn=lambda s: s, multiprocessing_context="fork", timeout=60)
+    assert [(type(sample), sample.x) for sample in samples] == [(Local, 1), (Local, 2)]

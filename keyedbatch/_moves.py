@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.types import Device
 from typing_extensions import Self
 
+from keyedbatch._private import is_eager
 from keyedbatch._rules.dtypes import check_dtype, is_inexact
 
 # Torch reads the arguments of `to` slowly.
@@ -17,6 +18,7 @@ _SHORTHANDS = {
     torch.float32: Tensor.float,
     torch.float64: Tensor.double,
 }
+_CPU = torch.device("cpu")
 _RANK_OF_FORMAT = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
@@ -51,6 +53,8 @@ class Move:
     ) -> None:
         check_dtype(dtype)
         self.device = None if device is None else torch.device(device)
+        if self.device not in (None, _CPU) and is_eager():  # Spell it as tensors do: "cuda" as "cuda:0".
+            self.device = torch.empty(0, device=self.device).device
         self.dtype, self.non_blocking, self.copy, self.format = dtype, non_blocking, copy, memory_format
 
     def _dtype_for(self, own: torch.dtype) -> torch.dtype:

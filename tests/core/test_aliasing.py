@@ -1,0 +1,87 @@
+"""Writes where memory is shared in ways that are easy to miss, and dtypes that torch's kernels lack."""
+
+import contextlib
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import keyedbatch as kb
+from keyedbatch import BatchedDict
+
+
+def test_arrays_that_overlap_are_read_before_they_are_written():
+    a, c = np.arange(6.0), np.ones(6)
+    BatchedDict(a=a)[1:] = {"a": a[:-1]}
+    assert a.tolist() == [0, 0, 1, 2, 3, 4]
+    BatchedDict(a=a, c=c).copy_({"a": c, "c": a})
+    assert (a.tolist(), c.tolist()) == ([1] * 6, [0, 0, 1, 2, 3, 4])
+    BatchedDict(now=a[:-1], after=a[1:]).mul_(2)
+    assert a.tolist() == [2] * 6
+
+
+@pytest.mark.parametrize("write", [lambda b: b.zero_(), lambda b: b.mul_(0)])
+@pytest.mark.parametrize(
+    ("view", "reaches"),
+    [(lambda b: b[1], True), (lambda b: b[1, 0], True), (lambda b: b.view(4)[1:], True), (lambda b: b[:, 0], False)],
+)
+def test_a_write_through_a_view_reaches_a_ragged_or_is_refused(view, reaches, write):
+    b = BatchedDict(x=torch.ones(2, 2), r=kb.Ragged([[[1.0], [1.0, 1.0]], [[1.0], [1.0]]]), batch_dims=2)
+    with contextlib.nullcontext() if reaches else pytest.raises(ValueError, match=r"'r'.*view"):
+        write(view(b))
+    assert b["r"].pool("max").equal(b["x"]) and b["x"].all() != reaches
+
+
+def test_key_operations_keep_rows_whole():
+    b = BatchedDict(x=[0, 0], m={"id": ["a", "b"]})
+    with pytest.raises(ValueError, match="view"):
+        b[:1].flatten_keys()[0] = {"x": 9, "m.id": "z"}
+    b.rename(("m", "id"), "id")[1] = {"x": 9, "m": {}, "id": "z"}
+    assert b == {"x": [0, 9], "m": {"id": ["a", "z"]}}
+
+
+def test_a_ragged_cannot_be_added_into_a_tensor():
+    b = BatchedDict(y=torch.zeros(2), x=torch.zeros(2))
+    with pytest.raises(ValueError, match=r"'x'.*Ragged"):
+        b += BatchedDict(y=torch.ones(2), x=kb.Ragged([[1.0, 2.0], [3.0]]))
+    assert not b.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint64, torch.float8_e4m3fn, torch.float8_e8m0fnu])
+def test_rows_of_any_dtype_move(dtype):
+    b, index = BatchedDict(x=torch.tensor([1, 2, 4]).to(dtype)), torch.tensor([2, 0])
+    for result in b[index], b.gather(0, index), b.flip(0)[::2], b.clone().gather(0, index, inplace=True):
+        assert (result["x"].dtype, result["x"].tolist()) == (dtype, [4, 1])
+    b[index] = 8
+    assert b["x"].tolist() == [8, 2, 8]
+
+
+def test_a_source_without_values_changes_nothing():
+    b = BatchedDict(a=torch.zeros(2), x=torch.zeros(2))
+    with pytest.raises(NotImplementedError, match="'x'"):
+        b.copy_({"a": torch.ones(2), "x": torch.ones(2, device="meta")})
+    assert not b.any()
+
+
+def test_fills_take_huge_integers_and_keep_gradients():
+    b, value = BatchedDict(x=torch.zeros(2, 3)), torch.ones((), requires_grad=True)
+    b[0], b[1] = 10**20, value
+    b.sum(reduce=True).backward()
+    assert b["x"][0, 0] == 1e20 and value.grad == 3
+
+
+def test_reflected_operators_on_two_containers():
+    assert BatchedDict(x=[1.0]).__rsub__(BatchedDict(x=[10.0])) == {"x": [9.0]}
+
+
+def test_lists_and_arrays_follow_the_container_to_its_device():
+    b = BatchedDict(x=torch.ones(2), device="meta")
+    results = [b.masked_fill([True, False], 0), b.where([True, False], b), b.scatter(0, [1], 0), b * np.ones(2)]
+    assert [result.device.type for result in results] == ["meta"] * 4
+
+
+def test_deepcopy_keeps_a_childs_identity():
+    b = BatchedDict(n={"x": [1]})
+    parent, child = copy.deepcopy((b, b["n"]))
+    assert parent["n"] is child is not b["n"]
