@@ -5,7 +5,7 @@ from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from keyedbatch._core.node import Node
 from keyedbatch._private import copy_all
@@ -43,7 +43,13 @@ def pair_plain(node: Node, rows: Any, targets: list[Tensor], sources: list[Tenso
         if type(target) is not Tensor or type(source) is not Tensor:
             if not (isinstance(target, Node) and pair_plain(target, source, targets, sources)):
                 return False
-        elif target.dtype is not source.dtype or target.requires_grad or source.requires_grad or target.is_inference():
+        elif (
+            target.dtype is not source.dtype
+            or target.requires_grad
+            or source.requires_grad
+            or target.is_inference()
+            or source.is_meta
+        ):
             return False
         else:
             targets.append(target)
@@ -71,10 +77,10 @@ def copy_plain(node: Node, parts: Sequence[tuple[Any, Any]], non_blocking: bool 
 
 def are_apart(targets: list[Tensor], views: list[Tensor], sources: list[Tensor]) -> bool:
     """Whether each source fits its view of a target, and no write can affect another or its source."""
-    if not all(map(Tensor.is_contiguous, targets)):
+    if not (all(map(Tensor.is_contiguous, targets)) and all(map(Tensor.is_same_size, views, sources))):
         return False
+    written = set(map(Tensor.untyped_storage, targets))
+    if all(map(UntypedStorage.resizable, written)):
+        return len(written) == len(targets) and written.isdisjoint(map(Tensor.untyped_storage, sources))
     memory = Memory(targets)
-    for view, source in zip(views, sources):
-        if view.shape != source.shape or source.is_meta or memory.may_hold(source):
-            return False
-    return not memory.overlaps
+    return not (memory.overlaps or any(map(memory.may_hold, sources)))
