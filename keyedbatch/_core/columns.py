@@ -7,7 +7,6 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from keyedbatch._rules.dims import Shape
@@ -54,11 +53,6 @@ def join(parts: Any, dim: int, *, stack: bool) -> list[Any]:
     if dim:
         return [join(rows, dim - 1, stack=stack) for rows in zip(*parts)]
     return list(parts) if stack else [row for part in parts for row in part]
-
-
-def row_numbers(size: Shape, start: int = 0, device: torch.device | None = None) -> Tensor:
-    numbers = torch.arange(start, start + math.prod(size), device=device)
-    return numbers if len(size) == 1 else numbers.view(*size or [()])
 
 
 def take(items: list[Any], rows: Tensor) -> Any:

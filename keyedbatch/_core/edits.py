@@ -12,6 +12,7 @@ from keyedbatch._core.engine import describe
 from keyedbatch._core.node import SHAPED, Node
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape, fits
+from keyedbatch._rules.indices import row_numbers
 
 
 def check_rows(rows: Shape, size: Shape) -> None:
@@ -76,7 +77,7 @@ def plan_edit(
         return target, lambda: None
     if own is not None and own != size:
         check_rows(own, size)
-        items = [items[row] for row in columns.row_numbers(own).expand(size).reshape(-1).tolist()]
+        items = [items[row] for row in row_numbers(own).expand(size).reshape(-1).tolist()]
     full = node.batch_size
     if len(target) != full[0]:
         columns.items_of(target, full)

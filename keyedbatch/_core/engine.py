@@ -18,6 +18,7 @@ from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Names, Origin, Shape, merge_names, moved_names
 from keyedbatch._rules.dtypes import take_any_dtype
 from keyedbatch._rules.errors import different_keys, locate
+from keyedbatch._rules.indices import row_numbers
 
 TensorFn: TypeAlias = Callable[[Tensor], Tensor]
 JoinFn: TypeAlias = Callable[[Any], Tensor]
@@ -126,7 +127,7 @@ def follow(node: Node, value: Any, fn: TensorFn, pick: Pick, device: torch.devic
         size = node.batch_size
         if pick is not None:
             return columns.pick(value, pick, size)
-        return columns.take(columns.items_of(value, size), fn(columns.row_numbers(size, device=device)))
+        return columns.take(columns.items_of(value, size), fn(row_numbers(size, device=device)))
     if isinstance(value, Ragged):
         value = value._lower(node._ndim)
         return value[pick] if isinstance(pick, (int, slice, Tensor)) else value._follow(fn, device)._settle()
@@ -256,7 +257,7 @@ def _join(
     items: list[Any] = []
     numbers = []
     for value, size in zip(group, sizes):
-        numbers.append(columns.row_numbers(size, len(items), device))
+        numbers.append(row_numbers(size, len(items), device))
         items += columns.items_of(value, size)
     return columns.take(items, fn(numbers))
 

@@ -277,7 +277,7 @@ def regroup(node: N, size: Shape, depth: int = 0) -> N:
     """New containers around the same leaves, under another batch size. Children keep extra batch dimensions."""
     ndim = len(size)
     entries: dict[str, Any] = {}
-    others = []
+    lowered = False
     for key, value in dict.items(node):
         try:
             if isinstance(value, Tensor):
@@ -287,7 +287,7 @@ def regroup(node: N, size: Shape, depth: int = 0) -> N:
                 _check_child(own, size)
                 entries[key] = regroup(value, own if len(own) > max(ndim, node._ndim) else size, depth + 1)
             else:
-                others.append(value)
+                lowered = lowered or (ndim < node._ndim and isinstance(value, (list, Ragged)))
                 fitted = fit_leaf(value, size)
                 if isinstance(value, list):  # Writes to rows of another rank would break a shared column.
                     fitted = value if ndim >= node._ndim else columns.copy(value, node._ndim)
@@ -295,5 +295,4 @@ def regroup(node: N, size: Shape, depth: int = 0) -> N:
         except Exception as error:
             raise locate(error, key) from None
     names = node._names and as_names((node._names + (None,) * ndim)[:ndim], ndim)
-    lowered = ndim < node._ndim and any([isinstance(value, (list, Ragged)) for value in others])
     return make(node, entries, ndim, None if has_shape(entries) else size, names, depth, node._view or lowered)

@@ -1,7 +1,7 @@
 """The state of a container, and the trusted ways to make and change one."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -129,11 +129,11 @@ def has_shape(entries: dict[str, Any]) -> bool:
     return False
 
 
-def copied_entries(node: Node, depth: int) -> dict[str, Any]:
-    """The entries for a copy of `node` at this depth: the same leaves, and copies of the containers."""
+def copied_entries(node: Node, depth: int, spare: Container[str] = ()) -> dict[str, Any]:
+    """The entries for a copy of `node` at this depth: the same leaves, and copies of the containers not spared."""
     entries = dict(dict.items(node)) if torch.compiler.is_dynamo_compiling() else dict.copy(node)
     for key, value in dict.items(node):
-        if type(value) is not Tensor and isinstance(value, Node):
+        if type(value) is not Tensor and isinstance(value, Node) and key not in spare:
             entries[key] = copy_nodes(value, depth + 1)
     return entries
 

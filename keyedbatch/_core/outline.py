@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from keyedbatch._core.entry import check_tensor, fit_leaf
-from keyedbatch._core.node import SHAPED, Node, make
+from keyedbatch._core.node import Node, has_shape, make
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import as_names, as_size
 from keyedbatch._rules.errors import MAX_DEPTH, locate, too_deep
@@ -81,7 +81,7 @@ def rebuild(outline: Any, tensors: list[Tensor], depth: int = 0) -> Any:
     if depth >= MAX_DEPTH:
         raise too_deep()
     size = as_size(outline["batch_size"])
-    ndim, shaped = len(size), False
+    ndim = len(size)
     entries = {}
     for key, entry in outline["entries"].items():
         try:
@@ -93,10 +93,9 @@ def rebuild(outline: Any, tensors: list[Tensor], depth: int = 0) -> Any:
         except Exception as error:
             raise locate(error, key) from None
         entries[key] = value
-        shaped = shaped or isinstance(value, SHAPED)
     cls: Any = outline["class"] if isinstance(outline["class"], type) else _class_named(outline["class"])
     cls = cls if all([field in entries for field in cls._fields]) else Node._plain
-    node = make(cls, entries, ndim, None if shaped else size, as_names(outline["names"], ndim), depth)
+    node = make(cls, entries, ndim, None if has_shape(entries) else size, as_names(outline["names"], ndim), depth)
     if cls._rank > 1 and ndim == 0:
         node._class = cls
     return node

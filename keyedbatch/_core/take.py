@@ -9,16 +9,6 @@ from keyedbatch._core.engine import TensorFn
 from keyedbatch._rules.dims import Shape
 
 
-def in_range(index: Tensor, length: int) -> bool:
-    if index.numel() == 0:
-        return True
-    if index.numel() <= 32:
-        values = index.flatten().tolist()
-        return bool(min(values) >= 0 and max(values) < length)
-    low, high = torch.aminmax(index)
-    return low.item() >= 0 and high.item() < length
-
-
 def flat_rows(coordinates: Sequence[Tensor], size: Shape) -> Tensor:
     """Flat row numbers for coordinates that are known to be in range. Any other would name a neighbour's row."""
     rows = coordinates[0]

@@ -11,13 +11,13 @@ from keyedbatch._core.engine import describe, stand_in
 from keyedbatch._core.entry import as_dict, as_leaf
 from keyedbatch._core.node import N, Node
 from keyedbatch._core.plain import Memory, copy_plain
-from keyedbatch._core.take import in_range
 from keyedbatch._private import autograd_refuses_write, is_eager, is_readable
 from keyedbatch._ragged.parse import SEQUENCES, Nest
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape
 from keyedbatch._rules.dtypes import NUMBERS, STAND_INS, cast, fill_value, signed
 from keyedbatch._rules.errors import different_keys, locate
+from keyedbatch._rules.indices import in_range
 
 
 def check_writable(tensor: Tensor, with_grad: bool = False) -> None:

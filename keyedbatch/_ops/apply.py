@@ -8,7 +8,7 @@ from typing_extensions import Self
 
 from keyedbatch._core.engine import describe
 from keyedbatch._core.entry import Entry, fit_leaf
-from keyedbatch._core.node import SHAPED, N, Node, make
+from keyedbatch._core.node import N, Node, has_shape, make
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape, as_size
 from keyedbatch._rules.errors import different_keys, locate
@@ -25,7 +25,6 @@ def _apply(node: N, fn: Callable[..., Any], others: Sequence[Any], new: Shape | 
     ndim, depth = len(size), len(path)
     names = node._names if ndim == node._ndim else None
     entries: dict[str, Any] = {}
-    shaped = False
     try:
         for key, value in dict.items(node):
             rest = [other[key] for other in others] if others else ()
@@ -41,10 +40,9 @@ def _apply(node: N, fn: Callable[..., Any], others: Sequence[Any], new: Shape | 
             else:
                 value = fit_leaf(value, size)
             entries[key] = value
-            shaped = shaped or isinstance(value, SHAPED)
     except Exception as error:
         raise locate(error, key) from None
-    return make(node, entries, ndim, None if shaped else size, names, depth)
+    return make(node, entries, ndim, None if has_shape(entries) else size, names, depth)
 
 
 class Apply(Node):

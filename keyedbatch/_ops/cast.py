@@ -14,7 +14,7 @@ from keyedbatch._core.writes import write_rows
 from keyedbatch._moves import Casts, Move, once, suits
 from keyedbatch._ops.apply import Apply
 from keyedbatch._packing.mapping import writable_file_of
-from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._rules.dims import as_size, spread
 from keyedbatch._rules.dtypes import is_inexact
 from keyedbatch._rules.errors import locate
@@ -88,7 +88,7 @@ class Cast(Casts, Apply):
         """
         tensors = []
         for path, leaf in leaves_of(self):
-            tensor = leaf.values if isinstance(leaf, Ragged) else leaf
+            tensor = values_of(leaf)
             if isinstance(tensor, Tensor) and is_inexact(tensor.dtype) and tensor.requires_grad != requires_grad:
                 if not tensor.is_leaf or (tensor.is_inference() and not torch.is_inference_mode_enabled()):
                     raise locate(ValueError("requires_grad is fixed for this tensor; use detach() or clone()"), *path)

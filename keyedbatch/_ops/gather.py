@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from keyedbatch._core.columns import row_numbers
 from keyedbatch._core.elementwise import expand
 from keyedbatch._core.engine import TensorFn, follow, map_rows, stand_in, zip_rows
 from keyedbatch._core.node import Node, nodes_of, tensors_of
-from keyedbatch._core.take import flat_rows, in_range, row_taker
+from keyedbatch._core.take import flat_rows, row_taker
 from keyedbatch._core.writes import write_out
 from keyedbatch._ops.index import Index
 from keyedbatch._private import is_readable
 from keyedbatch._rules.dims import Dim, Shape, broadcast, widen
 from keyedbatch._rules.dtypes import take_any_dtype
+from keyedbatch._rules.indices import in_range, row_numbers
 
 _FEW_ELEMENTS = 2048
 

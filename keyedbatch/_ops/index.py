@@ -10,14 +10,14 @@ from typing_extensions import Self
 from keyedbatch._core.elementwise import align, pointwise
 from keyedbatch._core.engine import map_rows, zip_rows
 from keyedbatch._core.node import Node, holder, no_batch
-from keyedbatch._core.take import flat_rows, in_range, row_taker
+from keyedbatch._core.take import flat_rows, row_taker
 from keyedbatch._core.writes import write_rows
 from keyedbatch._ops.access import Access
 from keyedbatch._private import is_readable
 from keyedbatch._rules.dims import Dim, as_int, widen
 from keyedbatch._rules.dtypes import NUMBERS, cast, fill_value
 from keyedbatch._rules.errors import missing_key
-from keyedbatch._rules.indices import as_index_tensor, check_mask, getter, resolve_index
+from keyedbatch._rules.indices import as_index_tensor, check_mask, getter, in_range, resolve_index
 from keyedbatch._rules.keys import is_key
 
 _ALL = slice(None)

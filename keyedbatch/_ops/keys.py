@@ -55,7 +55,7 @@ def _select(node: N, tree: dict[str, Any], depth: int) -> N:
 
 
 def _exclude(node: N, tree: dict[str, Any], depth: int) -> N:
-    entries = copied_entries(node, depth)
+    entries = copied_entries(node, depth, spare=tree)
     for key, branch in tree.items():
         if branch is None:
             del entries[key]

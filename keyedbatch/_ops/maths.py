@@ -48,9 +48,7 @@ def _difference(ours: Any, theirs: Any, compare: Compare, path: Path = ()) -> st
     elif isinstance(ours, Tensor) and isinstance(theirs, Tensor):
         found = compare(ours, theirs)
     elif isinstance(ours, Ragged) and isinstance(theirs, Ragged):
-        a, b = ours._lower(0).lengths, theirs._lower(0).lengths
-        alike = len(a) == len(b) and all(torch.equal(x, y.to(x.device)) for x, y in zip(a, b))
-        found = compare(ours.values, theirs.values) if alike else "the lengths differ"
+        found = compare(ours.values, theirs.values) if ours._same_lengths(theirs) else "the lengths differ"
     elif isinstance(ours, SHAPED) or isinstance(theirs, SHAPED):
         found = f"one is {describe(ours)} and the other {describe(theirs)}"
     else:

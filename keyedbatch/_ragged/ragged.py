@@ -135,11 +135,7 @@ class Ragged(Pointwise, Casts, Nestable, Rows, Folding):
             raise TypeError("== compares two Ragged as wholes; use eq() to compare elements")
         if not isinstance(other, Ragged):
             return NotImplemented
-        ours, theirs = self._lower(0), other._lower(0)
-        return len(ours._levels) == len(theirs._levels) and all(
-            torch.equal(a, b.to(a.device))
-            for a, b in zip((*ours._levels, ours._values), (*theirs._levels, theirs._values))
-        )
+        return self._same_lengths(other) and torch.equal(self._values, other._values.to(self.device))
 
     __hash__ = None  # type: ignore[assignment]
 

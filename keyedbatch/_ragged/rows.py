@@ -15,7 +15,7 @@ from keyedbatch._ragged.parse import Nest
 from keyedbatch._ragged.storage import Storage
 from keyedbatch._rules.dims import Dim, resolve_dim
 from keyedbatch._rules.dtypes import NUMBERS, cast, fill_value
-from keyedbatch._rules.indices import getter, resolve_index
+from keyedbatch._rules.indices import getter, in_range, resolve_index
 
 
 class Rows(Storage):
@@ -55,10 +55,8 @@ class Rows(Storage):
             if isinstance(index, slice) and index.step is None:
                 start, stop, _ = index.indices(rows)
                 return self._narrow(start, max(start, stop))
-            if is_readable(index) and index.dtype is torch.long and index.numel():
-                low, high = torch.aminmax(index)
-                if low.item() >= 0 and high.item() < rows:
-                    return self._take(index)._settle()
+            if is_readable(index) and index.dtype is torch.long and index.numel() and in_range(index, rows):
+                return self._take(index)._settle()
         items, _ = self._resolve(index)
         return self._follow(getter(items), first.device)._settle()
 

@@ -12,6 +12,7 @@ from keyedbatch._ragged.levels import merged, offsets_of, ranges, repeated
 from keyedbatch._ragged.parse import promote
 from keyedbatch._rules.dims import Names, Shape
 from keyedbatch._rules.dtypes import cast, take_any_dtype
+from keyedbatch._rules.indices import row_numbers
 
 
 class Storage:
@@ -119,7 +120,7 @@ class Storage:
 
     def _numbers(self, start: int = 0, device: torch.device | None = None) -> Tensor:
         """Each row's flat position, in the batch's shape."""
-        return torch.arange(start, start + self._levels[0].numel(), device=device).view(self._levels[0].shape)
+        return row_numbers(self._levels[0].shape, start, device)
 
     def _take(self, rows: Tensor) -> Self:
         """The rows at these flat positions, arranged in the shape of `rows`."""
@@ -169,6 +170,11 @@ class Storage:
         features = rows.shape[len(shape) :]
         flat = rows.expand((*shape, *features)).reshape(self._levels[0].numel(), *features)
         return repeated(flat, merged(self._levels, self.offsets).reshape(-1), self._values.shape[0])
+
+    def _same_lengths(self, other: "Storage") -> bool:
+        """Whether both nest alike, however many of their levels count as batch dimensions."""
+        ours, theirs = self._lower(0)._levels, other._lower(0)._levels
+        return len(ours) == len(theirs) and all(torch.equal(a, b.to(a.device)) for a, b in zip(ours, theirs))
 
     def _check_lengths(self, other: "Storage") -> None:
         """Refuse an operand whose values do not pair with ours one to one."""

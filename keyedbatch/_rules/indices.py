@@ -1,5 +1,6 @@
 """Read a tensor-style index against a batch size."""
 
+import math
 from collections.abc import Sequence
 from operator import itemgetter
 from types import EllipsisType, NoneType
@@ -35,6 +36,21 @@ def as_index_tensor(index: Any) -> Tensor:
 def _as_array(index: Any) -> Any:
     array = np.array(index)
     return array.astype(np.int64) if array.dtype.kind == "u" else array
+
+
+def in_range(index: Tensor, length: int) -> bool:
+    if index.numel() == 0:
+        return True
+    if index.numel() <= 32:
+        values = index.flatten().tolist()
+        return bool(min(values) >= 0 and max(values) < length)
+    low, high = torch.aminmax(index)
+    return low.item() >= 0 and high.item() < length
+
+
+def row_numbers(size: Shape, start: int = 0, device: torch.device | None = None) -> Tensor:
+    numbers = torch.arange(start, start + math.prod(size), device=device)
+    return numbers if len(size) == 1 else numbers.view(*size or [()])
 
 
 def getter(index: Any) -> Any:
