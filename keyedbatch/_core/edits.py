@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from keyedbatch._core import columns
-from keyedbatch._core.engine import describe
+from keyedbatch._core.engine import describe, is_copy_in_view
 from keyedbatch._core.node import SHAPED, Node
-from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._rules.dims import Shape, fits
 from keyedbatch._rules.indices import row_numbers
 
@@ -28,8 +28,9 @@ def _check_whole(node: Node, unchanged: Callable[[], bool]) -> None:
         )
 
 
-def check_values_shared(node: Node, leaf: Ragged) -> None:
-    _check_whole(node, lambda: not getattr(leaf, "_taken", False))
+def check_values_shared(node: Node, leaf: Tensor | Ragged) -> None:
+    """Refuse a write through a view that would not reach its source. A row of a `Ragged` may be a tensor by now."""
+    _check_whole(node, lambda: not is_copy_in_view(values_of(leaf)))
 
 
 def plan_edit(

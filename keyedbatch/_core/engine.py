@@ -14,7 +14,7 @@ from torch import Tensor
 from keyedbatch._core import columns
 from keyedbatch._core.node import SHAPED, N, Node, make
 from keyedbatch._private import is_eager
-from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._rules.dims import Names, Origin, Shape, merge_names, moved_names
 from keyedbatch._rules.dtypes import take_any_dtype
 from keyedbatch._rules.errors import different_keys, locate
@@ -24,6 +24,8 @@ TensorFn: TypeAlias = Callable[[Tensor], Tensor]
 JoinFn: TypeAlias = Callable[[Any], Tensor]
 # The same operation as an index into the first dimension, if it is one. Columns and `Ragged` can take that directly.
 Pick: TypeAlias = int | slice | Tensor | None
+
+_COPY = "keyedbatch_copy"
 
 
 def stand_in(size: Shape, device: torch.device | None = None) -> Tensor:
@@ -110,7 +112,10 @@ def map_rows(
     size, names = node._size, node._names
     if size is not None:
         size = _sized(fn, stand_in(size, device))
-    view = copied and _makes_views(node, fn, pick, device)
+    view = (copied or node._view) and _makes_views(node, fn, pick, device)
+    if view:
+        for key, value in dict.items(node):
+            _mark_copies(value, [entries[key]])
     return make(node, entries, node._ndim + shift, size, names and moved_names(names, origin, shift), depth, view)
 
 
@@ -119,6 +124,19 @@ def _makes_views(node: Node, fn: TensorFn, pick: Pick, device: torch.device | No
         return isinstance(pick, (int, slice))
     probe = stand_in(node.batch_size, device)
     return fn(probe).untyped_storage() is probe.untyped_storage()
+
+
+def _mark_copies(leaf: Any, parts: Sequence[Any]) -> None:
+    """Mark the memory of the parts of a `Ragged` that a view had to copy. Further views of them share the mark."""
+    if isinstance(leaf, Ragged) and is_eager():
+        for part in parts:
+            storage = values_of(part).untyped_storage()
+            if storage is not leaf.values.untyped_storage():
+                storage.__dict__[_COPY] = True
+
+
+def is_copy_in_view(tensor: Tensor) -> bool:
+    return tensor.numel() > 0 and is_eager() and _COPY in tensor.untyped_storage().__dict__
 
 
 def follow(node: Node, value: Any, fn: TensorFn, pick: Pick, device: torch.device | None) -> Any:
@@ -144,7 +162,7 @@ def fan_rows(
 ) -> list[N]:
     """Apply a function that cuts a tensor into the pieces that `picks` index along `dim`."""
     pieces: list[Sequence[Any]] = []
-    copied = False
+    copied = node._view
     try:
         for key, value in dict.items(node):  # noqa: B007
             if isinstance(value, Tensor):
@@ -156,6 +174,7 @@ def fan_rows(
             else:
                 copied = True
                 pieces.append(_pieces(value, node.batch_size, fn, picks, dim))
+                _mark_copies(value, pieces[-1])
     except Exception as error:
         raise locate(error, key) from None
     keys, ndim = list(dict.keys(node)), node._ndim + shift

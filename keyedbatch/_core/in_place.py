@@ -59,9 +59,9 @@ def _check_ragged(node: Node, others: list[Node]) -> None:
         try:
             if isinstance(leaf, Node):
                 _check_ragged(leaf, [value for value in paired if isinstance(value, Node)])
-            elif isinstance(leaf, Ragged) and is_eager():
+            if isinstance(leaf, (Tensor, Ragged)) and is_eager():
                 check_values_shared(node, leaf)
-            elif isinstance(leaf, Tensor) and any([isinstance(value, Ragged) for value in paired]):
+            if isinstance(leaf, Tensor) and any([isinstance(value, Ragged) for value in paired]):
                 raise ValueError(
                     "a Ragged result cannot be written into a tensor; use the operation that is not in place"
                 )

@@ -36,7 +36,7 @@ class Memory:
 
 def pair_plain(node: Node, rows: Any, targets: list[Tensor], sources: list[Tensor]) -> bool:
     """List the leaves of both, if all are plain tensors of matching dtypes outside autograd."""
-    if not isinstance(rows, dict) or len(rows) != len(node):
+    if not isinstance(rows, dict) or len(rows) != len(node) or node._view:
         return False
     for key, target in dict.items(node):
         source = dict.get(rows, key)

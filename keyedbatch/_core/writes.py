@@ -53,6 +53,7 @@ class Write:
         elif not isinstance(rows, NUMBERS) and not (isinstance(rows, Tensor) and rows.ndim == 0):
             raise ValueError(f"expected a mapping with the container's keys, or a number; found {describe(rows)}")
         size, ndim, targets, sources = self.size, self.ndim, self.targets, self.sources
+        view = not traced and node._view
         try:
             for key, target in dict.items(node):
                 value = dict.get(source, key) if keyed else rows
@@ -71,6 +72,8 @@ class Write:
                         with_grad or target.requires_grad or target.is_inference() or not target.is_contiguous()
                     ):
                         check_writable(target, with_grad)
+                    if view:
+                        check_values_shared(node, target)
                     targets.append(target)
                     sources.append(value)
                 elif isinstance(target, Node):

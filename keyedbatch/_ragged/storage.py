@@ -21,12 +21,11 @@ class Storage:
     Between the steps of an operation the batch's shape may be `()`. `_settle` turns that into what users see.
     """
 
-    __slots__ = ("_levels", "_names", "_offsets", "_taken", "_values")
+    __slots__ = ("_levels", "_names", "_offsets", "_values")
     _values: Tensor
     _levels: tuple[Tensor, ...]
     _names: Names
     _offsets: tuple[Tensor, ...] | None  # A cache, so that taking a few rows does not cost all of them.
-    _taken: bool  # Set only if the values were copied out of another's.
 
     @classmethod
     def _make(cls, values: Tensor, levels: Sequence[Tensor], names: Names = None) -> Self:
@@ -130,11 +129,9 @@ class Storage:
             levels.append(level.reshape(-1).index_select(0, picks))
             picks = ranges(offsets.index_select(0, picks), levels[-1])
         levels[0] = levels[0].view(rows.shape)
-        result = self._make(
+        return self._make(
             take_any_dtype(lambda t: t.index_select(0, picks), self._values), levels, self._names_for(rows.ndim)
         )
-        result._taken = True
-        return result
 
     def _follow(self, fn: Callable[[Tensor], Tensor], device: torch.device | None) -> Self:
         """Move the rows as `fn` moves a tensor's elements. If it views consecutive ones, the values are a view too."""

@@ -33,6 +33,20 @@ def test_a_write_through_a_view_reaches_a_ragged_or_is_refused(view, reaches, wr
     assert b["r"].pool("max").equal(b["x"]) and b["x"].all() != reaches
 
 
+@pytest.mark.parametrize("write", [lambda b: b.zero_(), lambda b: b.mul_(0), lambda b: b.copy_(b * 0)])
+@pytest.mark.parametrize(
+    "further", [lambda v: v[:1], lambda v: v[0], lambda v: v[0][None], lambda v: v.unbind()[0], lambda v: v.detach()]
+)
+def test_a_view_of_a_view_still_refuses_to_tear_a_ragged(further, write):
+    b = BatchedDict(x=torch.ones(4), r=kb.Ragged([[1.0], [1.0, 1.0], [1.0], [1.0]]))
+    with pytest.raises(ValueError, match=r"'r'.*view"):
+        write(further(b[::2]))
+    assert b.all()
+    assert not further(b[[0, 2]]).zero_().any() and not write(further(b[::2]).clone()).any() and b.all()
+    write(further(b[::2]).select("x"))
+    assert b["x"][0] == 0
+
+
 def test_key_operations_keep_rows_whole():
     b = BatchedDict(x=[0, 0], m={"id": ["a", "b"]})
     with pytest.raises(ValueError, match="view"):
