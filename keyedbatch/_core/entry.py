@@ -160,6 +160,7 @@ class Entry:
             raise too_deep()
         ndim = len(size)
         node._ndim, node._size, node._names, node._depth, node._view = ndim, size, names, depth, False
+        node._file = None
         rows = size[0] if ndim == 1 else -1
         shaped = False
         converted: dict[str, Any] = {}
@@ -253,8 +254,9 @@ class Entry:
         self.put(node, key, leaf)
 
     def put(self, node: Node, key: str, leaf: Any) -> None:
-        self.stored.append((node, key, dict.get(node, key, _MISSING)))
+        old = dict.get(node, key, _MISSING)
         put(node, key, leaf)
+        self.stored.append((node, key, old))
 
 
 def fit_leaf(leaf: Any, size: Shape) -> Any:

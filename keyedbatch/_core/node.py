@@ -24,12 +24,13 @@ class Node(dict[str, Any]):
     operations never compute them, and a compiler sees them as the symbols they are.
     """
 
-    __slots__ = ("_depth", "_names", "_ndim", "_size", "_view", "_witness")
+    __slots__ = ("_depth", "_file", "_names", "_ndim", "_size", "_view", "_witness")
     _ndim: int
     _size: Shape | None  # The batch size, if no value has a shape to read it from.
     _names: Names
     _depth: int  # How many containers lie above. A container has at most one parent, so that trees stay trees.
     _view: bool  # Whether the tensors are views of another container's, but columns or `Ragged` leaves are copies.
+    _file: str | None  # The writable file that this very container stands for. Its keys are then fixed.
     _witness: str  # Set only to spare `batch_size` a long search: a key whose value had a shape.
 
     # DDP, accelerate and others rebuild a dict as `type(b)(pairs)`. So each number of batch dimensions from 2 up
@@ -113,6 +114,7 @@ def make(like: N, entries: Any, ndim: int, size: Shape | None, names: Names, dep
     node._names = names
     node._depth = depth
     node._view = view
+    node._file = None
     return node
 
 
@@ -206,6 +208,8 @@ def set_depth(node: Node, depth: int) -> None:
 def put(node: Node, key: str, leaf: Any) -> None:
     """Store a value that is known to fit."""
     old = dict.get(node, key)
+    if node._file is not None and (old is not leaf or not dict.__contains__(node, key)):
+        raise keys_are_fixed(node, key)
     if type(old) is not Tensor or type(leaf) is not Tensor:
         if isinstance(leaf, SHAPED):
             node._size = None
@@ -219,6 +223,8 @@ def put(node: Node, key: str, leaf: Any) -> None:
 
 
 def remove(node: Node, key: str) -> Any:
+    if node._file is not None:
+        raise keys_are_fixed(node, key)
     if key in node._fields:
         raise locate(ValueError(f"{type(node).__name__} requires this field; exclude() gives a copy without it"), key)
     if isinstance(dict.__getitem__(node, key), SHAPED):
@@ -236,6 +242,20 @@ def _keep_size(node: Node, leaving: str) -> None:
         if key != leaving and isinstance(value, SHAPED):
             return
     node._size = tuple(node.batch_size)
+
+
+def bind_to_file(node: Node, path: str) -> None:
+    """Make a container refuse every change of its keys, since none would reach the file that its tensors are on."""
+    for part in nodes_of(node):
+        part._file = path
+
+
+def keys_are_fixed(node: Node, *keys: str) -> Exception:
+    message = (
+        f"this container is the writable file {node._file}, which a new, replaced or removed leaf would not reach; "
+        "write into the existing leaves, as b[key].copy_(value) does, or change a copy()"
+    )
+    return locate(ValueError(message), *keys)
 
 
 def no_batch(node: Node) -> IndexError:

@@ -229,6 +229,13 @@ def write_rows(node: Node, index: Any, rows: Any, non_blocking: bool = False) ->
     write.commit(non_blocking)
 
 
+def plan_copy(node: Node, rows: Any) -> Write:
+    """Check `node.copy_(rows)`. Nothing changes until the plan's `commit()`."""
+    write = Write((), node.batch_size, node._ndim)
+    write.add(node, rows, traced=False)
+    return write
+
+
 def write_out(result: N, out: Any) -> N:
     """Copy `result` into the tensors of `out`."""
     if not isinstance(out, Node) or out.batch_size != result.batch_size:

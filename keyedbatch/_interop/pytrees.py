@@ -166,6 +166,7 @@ def _unflatten(cls: type[Node], children: Any, context: Context) -> Node:
     foreign = _Foreign(())
     foreign.context = context
     node._ndim, node._size, node._names, node._depth, node._view = 0, foreign, None, 0, False
+    node._file = None
     return node
 
 

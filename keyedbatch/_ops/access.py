@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.types import Device
 from typing_extensions import Self
 
@@ -34,25 +33,9 @@ def _as_mapping(data: Any) -> Any:
         raise ValueError(f"expected a mapping or (key, value) pairs: {error}") from None
 
 
-def _holds_fitting_tensors(source: dict[Any, Any], node: Node, size: Shape) -> bool:
-    """Whether `source` has only tensors that fit `node`, and none would replace a container."""
-    ndim, get = len(size), dict.get
-    checked = isinstance(source, Node) and source.batch_size == size
-    for key, value in dict.items(source):
-        if type(value) is not Tensor or not (checked or (type(key) is str and value.shape[:ndim] == size)):
-            return False
-        if type(old := get(node, key)) is not Tensor and isinstance(old, Node):
-            return False
-    return len(source) > 0
-
-
 def store(node: Node, first: Any, second: Any = None) -> None:
     """Store all items of one or two mappings, or none."""
     size = node.batch_size
-    if not second and (type(first) is dict or isinstance(first, Node)) and _holds_fitting_tensors(first, node, size):
-        dict.update(node, dict.items(first) if is_dynamo_compiling() else first)
-        node._size = None
-        return
     entry = Entry(node)
     try:
         for source in (first, second) if second else (first,):
@@ -129,7 +112,7 @@ class Access(Node):
         """Take over the contents of a container that nobody else holds."""
         dict.update(self, dict.items(other))
         self._ndim, self._size, self._names, self._depth = other._ndim, other._size, other._names, 0
-        self._view = other._view
+        self._view, self._file = other._view, None
 
     @overload
     def size(self, dim: None = None) -> torch.Size: ...
@@ -199,8 +182,7 @@ class Access(Node):
 
     def clear(self) -> None:
         """Remove all keys. The batch size stays."""
-        self._size = self._size if self._fields else tuple(self.batch_size)
-        for key in [*self._fields, *dict.keys(self)]:
+        for key in [*self._fields, *reversed(list(dict.keys(self)))]:
             remove(self, key)
 
     def setdefault(self, key: Key, default: Any = None) -> Any:

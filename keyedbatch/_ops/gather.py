@@ -8,7 +8,7 @@ from typing_extensions import Self
 
 from keyedbatch._core.elementwise import expand
 from keyedbatch._core.engine import TensorFn, follow, map_rows, stand_in, zip_rows
-from keyedbatch._core.node import Node, nodes_of, tensors_of
+from keyedbatch._core.node import Node, keys_are_fixed, nodes_of, tensors_of
 from keyedbatch._core.take import flat_rows, row_taker
 from keyedbatch._core.writes import write_out
 from keyedbatch._ops.index import Index
@@ -80,6 +80,9 @@ class Gather(Index):
             raise ValueError(f"gathering in place needs dense tensors on {index.device}, like the index; move them")
         # Everything that can be refused, or that reads the old batch size, comes before the first swap.
         nodes = nodes_of(self)
+        for node in nodes:
+            if node._file is not None:
+                raise keys_are_fixed(node)
         sizes = [None if node._size is None else fn(stand_in(node._size, index.device)).shape for node in nodes]
         others = [
             {

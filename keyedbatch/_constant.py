@@ -1,0 +1,15 @@
+"""`Constant`: a value that belongs to the whole batch."""
+
+from typing import Any
+
+
+class Constant:
+    """One number, list, dict or tensor for the whole batch, which no row operation touches."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"Constant({self.value!r})"
