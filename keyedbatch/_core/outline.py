@@ -3,10 +3,12 @@
 The outline of a tensor is its position in the list. Any other value's is a dict, as docs/format.md describes.
 """
 
-from typing import Any
+import json
+from typing import Any, Protocol
 
 from torch import Tensor
 
+from keyedbatch._constant import Constant
 from keyedbatch._core.entry import check_tensor, fit_leaf
 from keyedbatch._core.node import Node, has_shape, make
 from keyedbatch._ragged.ragged import Ragged
@@ -14,12 +16,20 @@ from keyedbatch._rules.dims import as_names, as_size
 from keyedbatch._rules.errors import MAX_DEPTH, locate, too_deep
 from keyedbatch._rules.keys import Path
 
-VERSION = 1
+VERSION = 2
+
+
+class Tensors(Protocol):
+    """Tensors by position: a list, or a file that reads only those that are asked for."""
+
+    def __getitem__(self, position: int, /) -> Tensor: ...
 
 
 def check_version(version: Any) -> None:
-    if version != VERSION:
-        raise ValueError(f"the data has format version {version!r}, but this keyedbatch reads {VERSION}; upgrade it")
+    if version not in range(1, VERSION + 1):
+        raise ValueError(
+            f"the data has format version {version!r}, but this keyedbatch reads 1 to {VERSION}; upgrade it"
+        )
 
 
 def class_name(cls: type) -> str | None:
@@ -34,17 +44,40 @@ def _class_named(name: str | None) -> Any:
     return next((cls for cls in reversed(classes) if class_name(cls) == name), Node._plain)
 
 
+def plain_lists(column: Any, ndim: int) -> Any:
+    """A column in Python's own lists, so that stored data names no class of ours."""
+    if not isinstance(column, list):
+        return column
+    if ndim > 1:
+        return [plain_lists(row, ndim - 1) for row in column]
+    return column if type(column) is list else list(column)
+
+
+def _items(value: object) -> list[Any] | None:
+    """The items of a list, or of a dict with string keys. These are searched for tensors in a `Constant`."""
+    if type(value) is dict and all([type(key) is str for key in value]):
+        return list(value.values())
+    return value if type(value) is list else None
+
+
+def _holds_tensors(value: object, depth: int = 0) -> bool:
+    if depth > MAX_DEPTH:
+        raise too_deep()
+    return isinstance(value, Tensor) or any([_holds_tensors(item, depth + 1) for item in _items(value) or ()])
+
+
 class Outline:
     """Takes a container or `Ragged` apart. A tensor that is stored twice is listed once, under its first path."""
 
     def __init__(self, value: Any, *, classes_as_objects: bool = False) -> None:
         self.tensors: list[Tensor] = []
         self.paths: list[Path] = []
+        self.files: dict[Path, str] = {}  # The containers that stand for a writable file.
         self._positions: dict[int, int] = {}
         self._as_objects = classes_as_objects
         self.root = self._outline(value, ())
 
-    def _outline(self, value: Any, path: Path) -> Any:
+    def _outline(self, value: Any, path: Path, ndim: int = 0) -> Any:
         if isinstance(value, Tensor):
             position = self._positions.setdefault(id(value), len(self.tensors))
             if position == len(self.tensors):
@@ -54,22 +87,35 @@ class Outline:
         if isinstance(value, Node):
             cls = value._classes[0] if type(value) is value._classes[value._ndim] else type(value)
             by_name = not self._as_objects or "<locals>" in cls.__qualname__  # Pickle cannot find a local class.
+            if value._file is not None:
+                self.files[path] = value._file
             return {
                 "class": class_name(value._classes[0]) if by_name else cls,
                 "batch_size": list(value.batch_size),
                 "names": value._names and list(value._names),
-                "entries": {key: self._outline(leaf, (*path, key)) for key, leaf in dict.items(value)},
+                "entries": {key: self._outline(leaf, (*path, key), value._ndim) for key, leaf in dict.items(value)},
             }
         if isinstance(value, Ragged):
             return {
                 "values": self._outline(value.values, (*path, "values")),
                 "lengths": [self._outline(level, (*path, f"lengths{i}")) for i, level in enumerate(value.lengths)],
-                "names": value._names and list(value._names),
+                "names": value.names if any([name is not None for name in value.names]) else None,
             }
-        return {"object": value}
+        if isinstance(value, Constant):
+            return {"constant": self._constant(value.value, path)}
+        return {"object": plain_lists(value, ndim)}
+
+    def _constant(self, value: Any, path: Path) -> Any:
+        if not _holds_tensors(value):
+            return {"object": value}
+        if isinstance(value, Tensor):
+            return self._outline(value, path)
+        if isinstance(value, list):
+            return {"list": [self._constant(item, (*path, str(i))) for i, item in enumerate(value)]}
+        return {"dict": {key: self._constant(item, (*path, key)) for key, item in value.items()}}
 
 
-def rebuild(outline: Any, tensors: list[Tensor], depth: int = 0) -> Any:
+def rebuild(outline: Any, tensors: Tensors, depth: int = 0) -> Any:
     """The value that an outline describes, checked, since it may come from a file."""
     if type(outline) is int:
         return tensors[outline]
@@ -78,6 +124,18 @@ def rebuild(outline: Any, tensors: list[Tensor], depth: int = 0) -> Any:
     if "lengths" in outline:
         lengths = [tensors[level] for level in outline["lengths"]]
         return Ragged.from_lengths(tensors[outline["values"]], *lengths, names=outline["names"])
+    if "entries" in outline:
+        return _rebuild_node(outline, tensors, depth)
+    if "json" in outline:
+        return json.loads(str(tensors[outline["json"]].numpy().data, "utf-8", "surrogatepass"))
+    if "list" in outline:
+        return [rebuild(item, tensors) for item in outline["list"]]
+    if "dict" in outline:
+        return {key: rebuild(item, tensors) for key, item in outline["dict"].items()}
+    return Constant(rebuild(outline["constant"], tensors))
+
+
+def _rebuild_node(outline: dict[str, Any], tensors: Tensors, depth: int) -> Node:
     if depth >= MAX_DEPTH:
         raise too_deep()
     size = as_size(outline["batch_size"])
@@ -95,7 +153,7 @@ def rebuild(outline: Any, tensors: list[Tensor], depth: int = 0) -> Any:
         entries[key] = value
     cls: Any = outline["class"] if isinstance(outline["class"], type) else _class_named(outline["class"])
     cls = cls if all([field in entries for field in cls._fields]) else Node._plain
-    node = make(cls, entries, ndim, None if has_shape(entries) else size, as_names(outline["names"], ndim), depth)
+    node: Node = make(cls, entries, ndim, None if has_shape(entries) else size, as_names(outline["names"], ndim), depth)
     if cls._rank > 1 and ndim == 0:
         node._class = cls
     return node

@@ -4,21 +4,22 @@ The safetensors library checks each file that is read. It cannot map one for wri
 report progress, so the header's few lines are written here.
 """
 
-import contextlib
-import ctypes
+import itertools
 import json
 import os
-import shutil
-import sys
+import stat
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, TypeAlias
 
 import safetensors
 import torch
 from torch import Tensor
 
-from keyedbatch._packing.buffers import LARGE_BYTES, materialized, pack, unpack
+from keyedbatch._files.publishing import new_file
+from keyedbatch._packing.buffers import LARGE_BYTES, Bytes, bytes_at, materialized, pack, unpack
 from keyedbatch._packing.mapping import map_file
+from keyedbatch._packing.subclasses import bare
+from keyedbatch._packing.system import claim_space
 
 Progress: TypeAlias = Callable[[int, int], object]
 
@@ -55,98 +56,90 @@ def _header(tensors: dict[str, Tensor], metadata: dict[str, str]) -> tuple[bytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % 64)
     if len(text) > _MAX_HEADER:
-        raise ValueError("columns, constants and keys exceed a safetensors header's 100 MB; save them in parts")
+        raise ValueError("the keys exceed a safetensors header's 100 MB; save them in parts")
     return len(text).to_bytes(8, "little") + text, total
 
 
-def _chunks(tensors: list[Tensor]) -> Iterator[Any]:
+def _chunks(tensors: list[Tensor]) -> Iterator[Bytes]:
     """The tensors' bytes in order: small ones packed together, large ones in pieces, so that memory stays flat."""
     small: list[Tensor] = []
     for tensor in tensors:
-        if tensor.nbytes < LARGE_BYTES and len(small) < _CHUNK // LARGE_BYTES:
+        is_large = tensor.nbytes >= LARGE_BYTES
+        if is_large or len(small) >= _CHUNK // LARGE_BYTES:
+            yield pack(small)[1]
+            small = []
+        if is_large:
+            yield from _pieces(bare(tensor))
+        else:
             small.append(tensor)
-            continue
-        yield pack(small)[1]
-        small = []
-        yield from _pieces(tensor.detach())
     yield pack(small)[1]
 
 
-def _pieces(tensor: Tensor) -> Iterator[Any]:
+def _pieces(tensor: Tensor) -> Iterator[Bytes]:
     if tensor.nbytes <= _CHUNK:
         source = materialized(tensor)
-        yield (ctypes.c_char * source.nbytes).from_address(source.data_ptr())
+        yield bytes_at(source.data_ptr(), source.nbytes, owner=source)
     else:
         for part in tensor.chunk(-(-tensor.nbytes // _CHUNK)) if len(tensor) > 1 else tensor:
             yield from _pieces(part)
 
 
-@contextlib.contextmanager
-def _replacing(path: str) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once it is whole."""
-    temporary = os.path.join(os.path.dirname(path), f".{os.path.basename(path)[:40]}.{os.urandom(6).hex()}.tmp")
-    replaces = os.path.exists(path)
-    if replaces and not (os.path.isfile(path) and os.access(path, os.W_OK)):
-        raise PermissionError(f"{path} is not a regular file that may be written; choose another path")
-    try:
-        with open(temporary, "xb") as file:
-            if replaces:
-                shutil.copymode(path, temporary)
-            yield file
-            if replaces:  # Without this, a power cut could take the old contents and leave no new ones.
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except BaseException:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(temporary)
-        raise
-
-
 def write_tensors(
-    path: str, tensors: dict[str, Tensor], metadata: dict[str, str], progress: Progress | None, *, blank: bool
+    path: str, tensors: dict[str, Tensor], metadata: dict[str, str], *, overwrite: bool, progress: Progress | None
 ) -> None:
-    """Write the tensors' values, or if `blank`, zeros in their shapes."""
+    """Write the tensors' values. A meta tensor becomes zeros, for which disk space is claimed but nothing written."""
     tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))  # This keeps each one aligned.
     header, total = _header(tensors, metadata)
-    with _replacing(path) as file:
+    with new_file(path, overwrite=overwrite) as file:
         file.write(header)
-        if blank:
-            file.truncate(len(header) + total)
-            if sys.platform == "linux":  # A write to a mapped page that the disk has no room for kills the process.
-                os.posix_fallocate(file.fileno(), 0, len(header) + total)
-            return
         done = 0
-        for chunk in _chunks(list(tensors.values())):
-            done += file.write(chunk)
-            if progress is not None:
-                progress(done, total)
+        for blank, run in itertools.groupby(tensors.values(), lambda tensor: tensor.is_meta):
+            if blank:
+                file.truncate(file.seek(sum([tensor.nbytes for tensor in run]), os.SEEK_CUR))
+                claim_space(file.fileno(), path)
+                continue
+            for chunk in _chunks(list(run)):
+                done += file.write(chunk.data)
+                if progress is not None:
+                    progress(done, total)
 
 
-def read_tensors(path: str, writable: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
-    try:
-        with safetensors.safe_open(path, "numpy", backend="pread"):
-            mapped = map_file(path, writable)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"it is cut short, damaged, or not a safetensors file ({error})") from None
-    start = 8 + int.from_bytes(mapped[:8], "little")
-    header = json.loads(mapped[8:start])
-    metadata = header.pop("__metadata__", None) or {}
-    tensors = {}
-    for name, entry in header.items():
-        dtype, shape = _DTYPES.get(entry["dtype"]), entry["shape"]
-        if _DTYPE_PREFIX + name in metadata:
-            dtype = vars(torch).get(metadata[_DTYPE_PREFIX + name])
-            if not isinstance(dtype, torch.dtype) or entry["dtype"] != "U8" or shape[-1:] != [dtype.itemsize]:
-                dtype = None
-            shape = shape[:-1]
+class TensorFile:
+    """A mapped safetensors file, whose tensors are made as they are asked for."""
+
+    def __init__(self, path: str, *, writable: bool) -> None:
+        mode = os.stat(path).st_mode
+        if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+            raise ValueError("it is not a regular file, so it cannot be mapped; copy it to one")
+        # Python opens it first, because the library misreports why it cannot.
+        try:
+            with open(path, "rb"), safetensors.safe_open(path, "numpy", backend="pread"):
+                self._mapped = map_file(path, writable=writable)
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"it is cut short, damaged, or not a safetensors file ({error})") from None
+        contents = self._mapped.bytes()
+        self._start = 8 + int.from_bytes(contents[:8].tobytes(), "little")
+        self.entries: dict[str, Any] = json.loads(contents[8 : self._start].tobytes())
+        self.metadata: dict[str, str] = self.entries.pop("__metadata__", None) or {}
+
+    def spec(self, name: str) -> tuple[torch.dtype | None, tuple[int, ...]]:
+        """A tensor's dtype, or None if torch cannot hold it, and its shape."""
+        code, shape = self.entries[name]["dtype"], tuple(self.entries[name]["shape"])
+        if _DTYPE_PREFIX + name in self.metadata:
+            dtype = vars(torch).get(self.metadata[_DTYPE_PREFIX + name])
+            fits = isinstance(dtype, torch.dtype) and code == "U8" and shape[-1:] == (dtype.itemsize,)
+            return dtype if fits else None, shape[:-1]
+        if code == "F4" and shape and shape[-1] % 2 == 0:  # An element of torch's holds two of these.
+            return torch.float4_e2m1fn_x2, (*shape[:-1], shape[-1] // 2)
+        return _DTYPES.get(code), shape
+
+    def tensor(self, name: str) -> Tensor:
+        dtype, shape = self.spec(name)
         if dtype is None:
-            raise ValueError(f"tensor {name!r} has a dtype that this torch lacks")
-        offset = start + entry["data_offsets"][0]
+            raise ValueError(f"tensor {name!r} has a dtype that this torch lacks; leave it out with keys=")
+        offset = self._start + self.entries[name]["data_offsets"][0]
         if offset % dtype.itemsize == 0 or 0 in shape:
-            tensors[name] = mapped.tensor(dtype, shape, offset)
-        elif writable:
+            return self._mapped.tensor(dtype, shape, offset)
+        if self._mapped.writable:
             raise ValueError(f"tensor {name!r} is not aligned, so it cannot be mapped for writing; save it anew first")
-        else:
-            tensors[name] = unpack([(dtype, shape)], memoryview(mapped)[offset:])[0]
-    return tensors, metadata
+        return unpack([(dtype, shape)], self._mapped.bytes()[offset:])[0]

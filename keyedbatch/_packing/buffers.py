@@ -6,9 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Spec: TypeAlias = tuple[torch.dtype, tuple[int, ...]]
+Bytes: TypeAlias = NDArray[np.uint8]
 
 # Between processes, a tensor of this size is cheaper in shared memory, at a descriptor each, than in the pipe.
 LARGE_BYTES = 1 << 18
@@ -30,7 +32,18 @@ def materialized(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU).copy_(tensor.detach())
 
 
-def pack(tensors: Sequence[Tensor]) -> tuple[list[Spec], Any]:
+class _Memory:
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, False)}
+        self.owner = owner
+
+
+def bytes_at(address: int, size: int, *, owner: object) -> Bytes:
+    """An array on memory that `owner` keeps alive. `Tensor.numpy()` would forbid resizing the tensor for good."""
+    return np.asarray(_Memory(address, size, owner))
+
+
+def pack(tensors: Sequence[Tensor]) -> tuple[list[Spec], Bytes]:
     """The dtypes and shapes of dense tensors, and an array of their bytes."""
     buffer = np.empty(sum([tensor.nbytes for tensor in tensors]), np.uint8)
     address = buffer.ctypes.data
@@ -55,3 +68,14 @@ def unpack(specs: Sequence[Spec], buffer: Any) -> list[Tensor]:
         address += size
         tensors.append(tensor)
     return tensors
+
+
+def pack_rest(tensors: Sequence[Tensor], loose: list[Any]) -> tuple[list[Any], list[Spec], bytes]:
+    """Pack the tensors for which `loose` has a None. Its other items travel by themselves, and arrive as tensors."""
+    specs, buffer = pack([tensor for tensor, item in zip(tensors, loose) if item is None])
+    return loose, specs, buffer.tobytes()
+
+
+def unpack_rest(loose: Sequence[Tensor | None], specs: Sequence[Spec], buffer: bytes) -> list[Tensor]:
+    packed = iter(unpack(specs, buffer))
+    return [next(packed) if tensor is None else tensor for tensor in loose]

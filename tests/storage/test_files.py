@@ -77,6 +77,7 @@ def test_create(path):
     assert_same(kb.load(path), torch.cat([like.new_zeros(3), like]))
     with pytest.raises(FileExistsError, match="overwrite=True"):
         kb.create(path, like, [5])
+    del buffer
     assert kb.create(path, like, [2, 0], overwrite=True)["obs"].shape == (2, 0, 3)
 
 
@@ -165,7 +166,7 @@ def edit(path, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(version=2), "format version 2.*upgrade"),
+        (lambda d: d.update(version=3), "format version 3.*upgrade"),
         (lambda d: d["root"].update(batch_size=[3]), r"'x'.*\(3,\), found \(2,\)"),
         (lambda d: d["root"]["entries"].update(id={"object": ["a"]}), "'id'.*one item per row"),
         (lambda d: d["root"]["entries"]["r"].update(lengths=[0]), "'r'.*must sum to"),
