@@ -5,23 +5,26 @@ know its structure. Ranks are global ranks, as in torch. Results are outside aut
 on objects, columns and constants are pickled, so the ranks must trust each other.
 """
 
+import contextlib
 import functools
 import hashlib
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import Parameter
 
 from keyedbatch._batched_dict import BatchedDict
 from keyedbatch._core.node import leaves_of
 from keyedbatch._core.outline import Outline, rebuild
-from keyedbatch._core.writes import check_writable
+from keyedbatch._core.writes import plan_copy
 from keyedbatch._ops.combine import cat, stack
 from keyedbatch._packing.buffers import is_dense, pack, unpack
+from keyedbatch._packing.subclasses import fill_shell, is_separable, shell_of
 from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._rules.errors import locate, show
 from keyedbatch._rules.keys import Path
@@ -31,12 +34,17 @@ __all__ = ["all_gather", "all_reduce", "broadcast", "recv", "scatter", "send"]
 Group = dist.ProcessGroup | None
 
 
-def _wire(group: Group) -> torch.device:
-    """The device that the group's backend takes buffers on."""
+def _backends(group: Group) -> dict[str, str]:
+    """The group's backend for each type of device that it serves."""
     if dist.get_rank(group) < 0:
         raise ValueError(f"rank {dist.get_rank()} is not in this group; call collectives on its members only")
-    devices = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    return torch.device("cpu" if "cpu" in devices else devices[0])
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+
+def _wire(group: Group) -> torch.device:
+    """The device that the group's backend takes buffers on."""
+    backends = _backends(group)
+    return torch.device("cpu" if "cpu" in backends else next(iter(backends)))
 
 
 def _checked(batch: Any) -> BatchedDict:
@@ -45,17 +53,34 @@ def _checked(batch: Any) -> BatchedDict:
     return batch
 
 
+def _check_has_values(tensor: Tensor, path: Path) -> None:
+    if not is_dense(tensor) or tensor.is_meta:
+        raise locate(ValueError("collectives take dense tensors with values only; convert this one"), *path)
+
+
+def _tensors_to_write(batch: BatchedDict) -> dict[Path, Tensor]:
+    tensors = {path: values_of(leaf) for path, leaf in leaves_of(batch) if isinstance(leaf, (Tensor, Ragged))}
+    for path, tensor in tensors.items():
+        _check_has_values(tensor, path)
+    return tensors
+
+
+def _keeps_its_class(tensor: Tensor) -> bool:
+    """Results are outside autograd, so a parameter arrives as a tensor."""
+    return type(tensor) is not Tensor and not isinstance(tensor, Parameter) and is_separable(tensor)
+
+
 def _encode(make: Callable[[], Any]) -> tuple[Tensor, str | None]:
     """What `make` returns, as bytes. If it fails, its error travels instead, so that no rank is left waiting."""
     failure = None
     try:
         outline = Outline(make(), classes_as_objects=True)
         for path, tensor in zip(outline.paths, outline.tensors):
-            if not is_dense(tensor) or tensor.is_meta:
-                raise locate(ValueError("only dense tensors with values can be sent; convert this one"), *path)
+            _check_has_values(tensor, path)
         specs, buffer = pack(outline.tensors)
         devices = {i: tensor.device.type for i, tensor in enumerate(outline.tensors) if not tensor.is_cpu}
-        header = pickle.dumps((outline.root, specs, devices))
+        shells = {i: shell_of(tensor) for i, tensor in enumerate(outline.tensors) if _keeps_its_class(tensor)}
+        header = pickle.dumps((outline.root, specs, devices, shells))
     except Exception as error:
         failure = f"rank {dist.get_rank()}: {error}"
         header, buffer = pickle.dumps(failure), np.empty(0, np.uint8)
@@ -69,25 +94,42 @@ def _decode(message: Tensor) -> Any:
     header = pickle.loads(data[8:start].data)
     if isinstance(header, str):
         raise ValueError(header)
-    root, specs, devices = header
+    root, specs, devices, shells = header
     tensors = unpack(specs, data[start:])
     for position, device in devices.items():
         tensors[position] = tensors[position].to(device)
+    for position, shell in shells.items():
+        shell.requires_grad = False
+        tensors[position] = fill_shell(shell, tensors[position])
     return rebuild(root, tensors)
+
+
+@contextlib.contextmanager
+def _all_or_none(group: Group) -> Iterator[None]:
+    """If the block raises on any rank, all ranks raise at its end. It takes one collective, and must hold none."""
+    failed = torch.tensor([-1], device=_wire(group))
+    try:
+        yield
+    except Exception:
+        dist.all_reduce(failed.fill_(dist.get_rank()), dist.ReduceOp.MAX, group)
+        raise
+    dist.all_reduce(failed, dist.ReduceOp.MAX, group)
+    if (rank := int(failed)) >= 0:
+        raise ValueError(f"rank {rank} could not take the container, so no rank did; its own error says why")
 
 
 def _padded(message: Tensor, size: int, device: torch.device) -> Tensor:
     return (message if len(message) == size else torch.constant_pad_nd(message, (0, size - len(message)))).to(device)
 
 
-def _exchange(message: Tensor, group: Group) -> list[Any]:
-    """What each rank encoded, in two collectives."""
+def _exchange(message: Tensor, group: Group) -> list[Tensor]:
+    """Each rank's message, in two collectives."""
     device = _wire(group)
     size = torch.tensor([len(message)], device=device)
     dist.all_reduce(size, dist.ReduceOp.MAX, group)
     messages = list(torch.empty(dist.get_world_size(group), int(size), dtype=torch.uint8, device=device))
     dist.all_gather(messages, _padded(message, int(size), device), group)
-    return [_decode(message) for message in messages]
+    return messages
 
 
 def _layout(batch: BatchedDict, shapes: bool = True) -> dict[Path, str]:
@@ -104,14 +146,15 @@ def _layout(batch: BatchedDict, shapes: bool = True) -> dict[Path, str]:
 
 
 def _check_same(layouts: dict[int, dict[Any, Any]]) -> None:
-    """Refuse ranks that differ in their keys, or in what they say about one."""
+    """Refuse ranks that differ in their keys, or in what they say about a key or an option."""
     (first, ours), *others = layouts.items()
     for rank, theirs in others:
         if ours != theirs:
             path = next(path for path in (*ours, *theirs) if ours.get(path) != theirs.get(path))
+            subject = path if isinstance(path, str) else f"key {show(path)}"
             raise ValueError(
-                f"key {show(path)}: rank {first} has {ours.get(path, 'no such key')}, but rank {rank} has "
-                f"{theirs.get(path, 'no such key')}; give all ranks the same structure"
+                f"{subject}: rank {first} has {ours.get(path, 'no such key')}, but rank {rank} has "
+                f"{theirs.get(path, 'no such key')}; give all ranks the same"
             )
 
 
@@ -126,21 +169,18 @@ def broadcast(batch: BatchedDict | None, src: int = 0, group: Group = None) -> B
     dist.broadcast(size, src, group)
     buffer = message.to(device) if sending else torch.empty(int(size), dtype=torch.uint8, device=device)
     dist.broadcast(buffer, src, group)
-    try:
-        if failure is not None:
-            raise ValueError(failure)
-        result = _checked(batch if sending else _decode(buffer))
-        if batch and not sending:
-            _check_same({src: _layout(result), dist.get_rank(): _layout(_checked(batch))})
-            with torch.no_grad():
-                result = batch.copy_(result)
-    except Exception:
-        dist.all_reduce(torch.tensor([dist.get_rank()], device=device), dist.ReduceOp.MAX, group)
-        raise
-    failed = torch.tensor([-1], device=device)
-    dist.all_reduce(failed, dist.ReduceOp.MAX, group)
-    if failed >= 0:
-        raise ValueError(f"rank {int(failed)} could not take the container; its own error says why")
+    with torch.no_grad():
+        with _all_or_none(group):
+            if failure is not None:
+                raise ValueError(failure)
+            result = _checked(batch if sending else _decode(buffer))
+            write = None
+            if not sending and batch is not None and len(_checked(batch)):
+                _tensors_to_write(batch)
+                _check_same({src: _layout(result), dist.get_rank(): _layout(batch)})
+                result, write = batch, plan_copy(batch, result)
+        if write is not None:
+            write.commit()
     return result
 
 
@@ -162,7 +202,8 @@ def scatter(batch: BatchedDict | Sequence[BatchedDict] | None, src: int = 0, gro
     dist.broadcast(size, src, group)
     buffer = torch.empty(int(size), dtype=torch.uint8, device=device)
     dist.scatter(buffer, [_padded(message, len(buffer), device) for message in messages] or None, src, group)
-    return _checked(_decode(buffer))
+    with _all_or_none(group):
+        return _checked(_decode(buffer))
 
 
 def all_gather(batch: BatchedDict | None, group: Group = None) -> BatchedDict:
@@ -170,7 +211,12 @@ def all_gather(batch: BatchedDict | None, group: Group = None) -> BatchedDict:
 
     Ranks may hold different numbers of rows. One that has none may pass None.
     """
-    parts = _exchange(_encode(lambda: None if batch is None else _checked(batch))[0], group)
+    messages = _exchange(_encode(lambda: None if batch is None else _checked(batch))[0], group)
+    with _all_or_none(group):
+        return _joined([_decode(message) for message in messages])
+
+
+def _joined(parts: list[BatchedDict | None]) -> BatchedDict:
     shards = {rank: part for rank, part in enumerate(parts) if part is not None}
     if not shards:
         raise ValueError("every rank passed None, so the keys are unknown")
@@ -190,42 +236,69 @@ def all_gather(batch: BatchedDict | None, group: Group = None) -> BatchedDict:
     return result
 
 
+def _reducible(batch: BatchedDict, group: Group) -> dict[Path, Tensor]:
+    """The tensors that `all_reduce` will write to, checked, in an order that all ranks share."""
+    tensors = dict(sorted(_tensors_to_write(batch).items()))
+    plan_copy(batch, 0)  # A fill writes to the same leaves, so it is refused for the same reasons.
+    devices = {tensor.device for tensor in tensors.values()}
+    if len(devices) > 1:
+        raise ValueError(f"expected all tensors on one device, found {sorted(map(str, devices))}; move them")
+    for device in devices:
+        if device.type not in _backends(group):
+            raise ValueError(f"this group cannot reduce tensors on {device.type}; move them to {_wire(group)}")
+    return tensors
+
+
+def _terms(batch: BatchedDict, tensors: dict[Path, Tensor], op: Any) -> dict[Path | str, str]:
+    """All that ranks must agree on before they reduce."""
+    terms: dict[Path | str, str] = {"op": str(getattr(op, "op", op))}
+    terms.update(_layout(batch).items())
+    first_paths: dict[int, Path] = {}
+    for path, tensor in tensors.items():
+        terms.setdefault("device", tensor.device.type)
+        twin = first_paths.setdefault(id(tensor), path)
+        if twin != path:
+            terms[path] = f"the same tensor as at {show(twin)}"
+    return terms
+
+
 def all_reduce(batch: BatchedDict, op: Any = dist.ReduceOp.SUM, group: Group = None) -> BatchedDict:
     """Reduce every tensor across ranks, in place, with one collective for each dtype. Columns and constants stay."""
-    tensors: list[Tensor] = []
+    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    flats: list[Tensor] = []
 
-    def layout() -> dict[Path, str]:
-        for _, leaf in sorted(leaves_of(_checked(batch)), key=lambda item: item[0]):
-            if isinstance(leaf, (Tensor, Ragged)):
-                tensors.append(values_of(leaf))
-                check_writable(tensors[-1])
-        devices = {tensor.device for tensor in tensors}
-        if len(devices) > 1:
-            raise ValueError(f"expected all tensors on one device, found {sorted(map(str, devices))}; move them")
-        return _layout(batch)
+    def prepare() -> dict[Path | str, str]:
+        tensors = _reducible(_checked(batch), group)
+        for tensor in tensors.values():
+            by_dtype.setdefault(tensor.dtype, []).append(tensor)
+        flats.extend([torch.cat([tensor.reshape(-1) for tensor in members]) for members in by_dtype.values()])
+        return _terms(batch, tensors, op)
 
     with torch.no_grad():
-        # Ranks compare a digest of their layouts, and only to explain a mismatch the layouts themselves.
-        device, (message, failure) = _wire(group), _encode(layout)
+        # Ranks compare a digest of their terms, and only to explain a mismatch the terms themselves.
+        device, (message, failure) = _wire(group), _encode(prepare)
         digest = 0 if failure else int.from_bytes(hashlib.sha256(message.numpy().data).digest()[:7], "little")
         digests = torch.empty(dist.get_world_size(group), dtype=torch.long, device=device)
         dist.all_gather(list(digests.split(1)), torch.tensor([digest], device=device), group)
         if failure or set(digests.tolist()) != {digest}:
-            _check_same(dict(enumerate(_exchange(message, group))))
-        alike: dict[Any, list[Tensor]] = {}
-        for tensor in tensors:
-            alike.setdefault(tensor.dtype, []).append(tensor)
-        flats = [torch.cat([tensor.reshape(-1) for tensor in members]) for members in alike.values()]
+            _check_same(dict(enumerate(map(_decode, _exchange(message, group)))))
+        # The backend may refuse a dtype, so no leaf is written until all are reduced.
         for flat in flats:
             dist.all_reduce(flat, op, group)
-        for flat, members in zip(flats, alike.values()):
+        for flat, members in zip(flats, by_dtype.values()):
             for tensor, part in zip(members, flat.split_with_sizes([tensor.numel() for tensor in members])):
                 tensor.copy_(part.view(tensor.shape))
     return batch
 
 
+def _check_addressable(peer: int | None, group: Group, tag: int) -> None:
+    if _backends(group)[_wire(group).type] == "nccl" and (peer is None or tag):
+        raise ValueError("NCCL has no tags, and cannot receive from any rank; pass src and no tag, or use a gloo group")
+
+
 def send(batch: BatchedDict, dst: int, group: Group = None, tag: int = 0) -> None:
-    """Send a container to the `recv` of rank `dst`."""
+    """Send a container to the `recv` of rank `dst`. NCCL has no tags."""
+    _check_addressable(dst, group, tag)
     device, (message, failure) = _wire(group), _encode(lambda: _checked(batch))
     dist.send(torch.tensor([len(message)], device=device), dst, group, tag)
     dist.send(message.to(device), dst, group, tag)
@@ -234,7 +307,8 @@ def send(batch: BatchedDict, dst: int, group: Group = None, tag: int = 0) -> Non
 
 
 def recv(src: int | None = None, group: Group = None, tag: int = 0) -> BatchedDict:
-    """Return the container that rank `src`, or any rank, sends."""
+    """Return the container that rank `src`, or any rank, sends. NCCL needs `src`, and has no tags."""
+    _check_addressable(src, group, tag)
     size = torch.zeros(1, dtype=torch.long, device=_wire(group))
     sender = dist.recv(size, src, group, tag)
     buffer = torch.empty(int(size), dtype=torch.uint8, device=size.device)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from keyedbatch._core.engine import describe, map_tensors
 from keyedbatch._core.node import Node, no_batch, tensors_of
+from keyedbatch._ops.blocks import reduce_together
 from keyedbatch._ops.shape import Shapes
 from keyedbatch._pointwise import named
 from keyedbatch._ragged.ragged import Ragged, values_of
@@ -103,7 +104,7 @@ class Reduce(Shapes):
         self, fn: Callable[..., Tensor], dim: Dims | None, keepdim: bool, reduce: bool, options: dict[str, Any]
     ) -> Any:
         if dim is None and reduce:
-            return fn(self._side_by_side(0), **options).view([1] * (self._ndim if keepdim else 0))
+            return self._together(fn, 0, options).view([1] * (self._ndim if keepdim else 0))
         _refuse_rows(self, list if dim is None else (list, Ragged))
         if dim is None:
             if not keepdim:
@@ -120,20 +121,15 @@ class Reduce(Shapes):
             return tuple([1 if d in dims else n for d, n in enumerate(old) if keepdim or d not in dims])
 
         if reduce:
-            return fn(self._permute(kept + dims)._side_by_side(len(kept)), dim=-1, **options).view(resize(self.shape))
+            return self._permute(kept + dims)._together(fn, len(kept), options).view(resize(self.shape))
         target = dims[0] if len(dims) == 1 else dims
         call = partial(fn, dim=target, keepdim=True, **options) if keepdim else partial(fn, dim=target, **options)
         return map_tensors(self, call, resize, () if keepdim else kept)
 
-    def _side_by_side(self, ndim: int) -> Tensor:
-        """All elements of all leaves along one last dimension, after the first `ndim`."""
-        flatten: Any = (lambda t: t.flatten(ndim) if t.ndim > ndim else t.unsqueeze(-1)) if ndim else torch.flatten
-        tensors = [flatten(tensor) for tensor in tensors_of(self, False)]
-        if not tensors:
-            return torch.zeros(*self.batch_size[:ndim], 0)
-        if len({t.dtype for t in tensors}) > 1:  # Half precision would round integers.
-            tensors = [t.float() if t.dtype in (torch.float16, torch.bfloat16) else t for t in tensors]
-        return torch.cat(tensors, -1)
+    def _together(self, fn: Callable[..., Tensor], ndim: int, options: dict[str, Any]) -> Tensor:
+        """Reduce all elements of all leaves, for each position in the first `ndim` dimensions."""
+        tensors = tensors_of(self, False) or [torch.zeros(*self.batch_size[:ndim], 0)]
+        return reduce_together(fn, tensors, ndim, options)
 
     sum = _reduction(torch.sum, "sum")
     mean = _reduction(torch.mean, "mean")
