@@ -81,8 +81,71 @@ def files(folder):
     target("opening 4 GB, MB", in_new_process(code), at_most=50)
 
 
+def out_of_band():
+    heading("80 MB through protocol 5", "ours", "NumPy", "ratio")
+
+    def round_trip(value):
+        buffers = []
+        data = pickle.dumps(value, 5, buffer_callback=buffers.append)
+        pickle.loads(data, buffers=map(bytearray, buffers))  # The one copy stands for the network.
+        return len(data)
+
+    b = kb.BatchedDict(x=torch.randn(1 << 20, 16), y=torch.randn(1 << 20, 4))
+    arrays = {key: leaf.numpy() for key, leaf in b.items()}
+    row("a round trip", race(lambda: round_trip(b), lambda: round_trip(arrays), rounds=9))
+    target("bytes in band", round_trip(b), at_most=1000)
+
+
+def texts(folder):
+    heading("a million short strings", "ours", "pickle", "ratio")
+    column, path = [f"sample {number}" for number in range(10**6)], folder / "texts"
+    b = kb.BatchedDict(id=column)
+
+    def ours():
+        kb.save(b, path)
+        kb.load(path)
+        path.unlink()
+
+    def pickled():
+        path.write_bytes(pickle.dumps(column))
+        pickle.loads(path.read_bytes())
+        path.unlink()
+
+    (ratio,) = row("save and load", race(ours, pickled, rounds=9))
+    target("our time over pickle's", 1 / ratio, at_most=1.5)
+
+
+# Mapped pages count as resident, so this samples the process's own memory instead.
+PRIVATE_MB = """
+import sys, threading, keyedbatch as kb
+
+def private_mb(fn):
+    before, worker = status("RssAnon"), threading.Thread(target=lambda: done.append(fn()))
+    peak, done = before, []
+    worker.start()
+    while worker.is_alive():
+        peak = max(peak, status("RssAnon"))
+    if not done:
+        sys.exit(1)
+    return peak - before
+"""
+
+
+def mapped_files(folder):
+    heading("private memory for work on 1 GB files")
+    source, copy = os.fspath(folder / "source"), os.fspath(folder / "copy")
+    for path in source, copy:
+        kb.create(path, {"x": torch.zeros(255), "y": 0.0}, [1 << 20])
+    setup = f"{PEAK_MB}{PRIVATE_MB}a, b = kb.load({source!r}), kb.load({copy!r}, writable=True)"
+    for work in "b.copy_(a)", "a.sum(reduce=True)", "a.std(0, reduce=True)":
+        target(f"{work}, MB", in_new_process(f"{setup}\nprint(private_mb(lambda: {work}))"), at_most=50)
+
+
 def main():
     workers()
     pickles()
+    out_of_band()
     with tempfile.TemporaryDirectory() as folder:
         files(Path(folder))
+        texts(Path(folder))
+        mapped_files(Path(folder))

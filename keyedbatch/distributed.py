@@ -24,7 +24,7 @@ from keyedbatch._core.outline import Outline, rebuild
 from keyedbatch._core.writes import plan_copy
 from keyedbatch._ops.combine import cat, stack
 from keyedbatch._packing.buffers import is_dense, pack, unpack
-from keyedbatch._packing.subclasses import fill_shell, is_separable, shell_of
+from keyedbatch._packing.subclasses import is_separable, shell_of, with_values
 from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._rules.errors import locate, show
 from keyedbatch._rules.keys import Path
@@ -96,11 +96,11 @@ def _decode(message: Tensor) -> Any:
         raise ValueError(header)
     root, specs, devices, shells = header
     tensors = unpack(specs, data[start:])
+    for position, shell in shells.items():
+        tensors[position] = with_values(shell, tensors[position])
+        tensors[position].requires_grad = False
     for position, device in devices.items():
         tensors[position] = tensors[position].to(device)
-    for position, shell in shells.items():
-        shell.requires_grad = False
-        tensors[position] = fill_shell(shell, tensors[position])
     return rebuild(root, tensors)
 
 

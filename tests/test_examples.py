@@ -1,3 +1,7 @@
+import multiprocessing
+
+import pytest
+
 import keyedbatch as kb
 from examples import ppo_cartpole, replay_buffer
 
@@ -7,8 +11,10 @@ def test_ppo_learns():
     assert returns[-1] > 4 * returns[0]
 
 
-def test_replay_buffer_samples_its_own_rows(tmp_path):
-    batches = replay_buffer.main(tmp_path / "buffer", capacity=50)
-    stored = kb.load(tmp_path / "buffer").tolist()
-    assert len({str(row) for row in stored}) == 50
-    assert all(row in stored for row in batches[-1].tolist())
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_replay_buffer_samples_its_own_rows(tmp_path, method):
+    rows = 6000  # Enough for the workers to map the file.
+    batches = replay_buffer.main(tmp_path / "buffer", capacity=rows, start_method=method)
+    stored = {str(row) for row in kb.load(tmp_path / "buffer").tolist()}
+    assert len(stored) == rows
+    assert all(str(row) in stored for row in batches[-1].tolist())

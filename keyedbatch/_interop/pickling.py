@@ -36,7 +36,8 @@ def restore_packed(version: int, root: Any, loose: list[Tensor | None], specs: l
 
 def _trimmed(tensor: Tensor) -> Tensor:
     """Torch stores all the memory that a tensor is a view of. Copy the view out if that is more than its own."""
-    if not is_separable(tensor) or tensor.untyped_storage().nbytes() <= tensor.nbytes:
+    can_copy = is_separable(tensor) and (tensor.is_cpu or type(tensor) is Tensor)
+    if not can_copy or tensor.untyped_storage().nbytes() <= tensor.nbytes:
         return tensor
     return tensor.clone() if is_bare(tensor) else with_values(tensor, bare(tensor).clone())
 

@@ -14,7 +14,7 @@ from keyedbatch._core.outline import Outline, rebuild
 from keyedbatch._packing.buffers import Spec, is_dense, pack_rest, unpack_rest
 from keyedbatch._packing.handover import copy_for_process, map_in_process
 from keyedbatch._packing.mapping import MappedFile, file_of
-from keyedbatch._packing.subclasses import bare, fill_shell, is_bare, is_separable, shell_of
+from keyedbatch._packing.subclasses import bare, is_bare, is_separable, shell_of, with_values
 from keyedbatch._rules.keys import Path
 
 
@@ -28,7 +28,8 @@ def reduce_for_process(value: object) -> tuple[Any, ...]:
         if not (tensor.is_cpu and is_dense(tensor)):
             continue
         if not is_bare(tensor):
-            if not (tensor.is_leaf and is_separable(tensor)):  # Torch refuses to send a part of an autograd graph.
+            # Torch refuses to send a part of an autograd graph, though only in a plain tensor.
+            if not is_separable(tensor) or (type(tensor) is Tensor and not tensor.is_leaf):
                 continue
             # Plain pickle, since torch's reducers would spend a descriptor on the shell and drop attributes.
             shells[position] = pickle.dumps(shell_of(tensor))
@@ -60,7 +61,7 @@ def _receive(
 ) -> Any:
     tensors = unpack_rest(loose, specs, buffer)
     for position, shell in shells.items():
-        tensors[position] = fill_shell(pickle.loads(shell), tensors[position])
+        tensors[position] = with_values(pickle.loads(shell), tensors[position])
     value = rebuild(root, tensors)
     for path, file in files.items():
         bind_to_file(value[path] if path else value, file)

@@ -157,7 +157,7 @@ class FileStorage(UntypedStorage):
         return self
 
     def __reduce__(self) -> Any:
-        return self.clone().__reduce__()
+        return UntypedStorage.clone(self).__reduce__()
 
 
 def _moved(path: str) -> OSError:

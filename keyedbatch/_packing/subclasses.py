@@ -1,7 +1,5 @@
 """A tensor's values apart from its class, attributes and `requires_grad`, so that they travel as any others do."""
 
-import copy
-
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -15,8 +13,10 @@ def is_bare(value: object) -> bool:
 
 
 def is_separable(tensor: Tensor) -> bool:
-    """Whether `with_values` works. A class that pickles itself in its own way may depend on its values."""
-    return is_dense(tensor) and type(tensor).__reduce_ex__ in (Tensor.__reduce_ex__, Parameter.__reduce_ex__)
+    """Whether `with_values` keeps all of it. A class that pickles itself in its own way may depend on its values."""
+    cls = type(tensor)
+    usual = cls.__reduce_ex__ in (Tensor.__reduce_ex__, Parameter.__reduce_ex__) and not getattr(cls, "__slots__", ())
+    return usual and is_dense(tensor)
 
 
 def bare(tensor: Tensor) -> Tensor:
@@ -25,17 +25,18 @@ def bare(tensor: Tensor) -> Tensor:
 
 
 def with_values(tensor: Tensor, values: Tensor) -> Tensor:
-    """A new tensor on the memory of `values`, with all else that pickle would keep of `tensor`."""
-    result = copy.copy(tensor)
+    """A new autograd leaf on the memory of `values`, with the class, attributes and `requires_grad` of `tensor`.
+
+    For a subclass, `values` must be on the CPU.
+    """
+    # `as_subclass` would make the result a view in autograd's eyes.
+    result = values.detach() if type(tensor) is Tensor else Tensor.__new__(type(tensor))
+    vars(result).update(vars(tensor))
     result.data = values
+    result.requires_grad = tensor.requires_grad
     return result
 
 
 def shell_of(tensor: Tensor) -> Tensor:
-    """All but the values, in a CPU tensor of one element. `fill_shell` puts them back."""
+    """All but the values, in a CPU tensor of one element. `with_values` puts them back."""
     return with_values(tensor, torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape))
-
-
-def fill_shell(shell: Tensor, values: Tensor) -> Tensor:
-    shell.data = values
-    return shell

@@ -11,10 +11,11 @@ import keyedbatch as kb
 from keyedbatch import BatchedDict, Ragged
 from tests.data.test_collate import Step
 from tests.data.test_rows import numbers_in, table
+from tests.storage.samples import SIZES, assert_same, sendable, storable
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork:DeprecationWarning")
 needs_fork = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork here")
-METHODS = [pytest.param("fork", marks=needs_fork), "spawn"]
+METHODS = [pytest.param("fork", marks=needs_fork), "spawn", pytest.param("forkserver", marks=needs_fork)]
 
 
 def step(n):
@@ -43,6 +44,38 @@ def test_rows(method):
     batches = list(loader(b.rows(), method, batch_size=3, shuffle=True))
     assert sorted(n for batch in numbers_in(batches) for n in batch) == list(range(7))
     assert batches[0].names == ["row"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_large_containers_and_files_feed_a_worker(method, tmp_path):
+    rows = SIZES[1]
+    kb.save(storable(rows), tmp_path / "file")
+    kb.save(storable(rows).select("plain"), tmp_path / "writable")
+    sources = [storable(rows), kb.load(tmp_path / "file"), kb.load(tmp_path / "writable", writable=True)]
+    sources[1]["plain"][3] = -1
+    dataset = Fetches([source.rows() for source in sources], [[3, 0], range(SIZES[0]), range(rows)])
+    for found, expected in zip(loader(dataset, method, batch_size=None, collate_fn=unchanged), dataset, strict=True):
+        assert_same(found, expected)
+
+
+class Fetches:
+    """Each batch of rows from each dataset, and then every kind of leaf, so that one worker serves all."""
+
+    def __init__(self, datasets, batches):
+        self.pairs = [(dataset, list(batch)) for dataset in datasets for batch in batches]
+
+    def __len__(self):
+        return len(self.pairs) + len(SIZES)
+
+    def __getitem__(self, index):
+        if index >= len(self.pairs):
+            return sendable(SIZES[index - len(self.pairs)])
+        dataset, batch = self.pairs[index]
+        return kb.collate(dataset.__getitems__(batch))
+
+
+def unchanged(batch):
+    return batch
 
 
 @needs_fork

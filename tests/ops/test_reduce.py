@@ -1,11 +1,15 @@
+import functools
 import math
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from keyedbatch import BatchedDict
+from keyedbatch._ops import blocks
 from tests.strategies import (
     DTYPES,
     FLOATS,
@@ -161,3 +165,75 @@ def test_keepdim_without_a_dim_keeps_every_rank():
 
 def test_half_precision_does_not_round_the_other_leaves():
     assert BatchedDict(x=torch.ones(1, dtype=torch.bfloat16), ids=[256]).sum(reduce=True).item() == 257
+
+
+def in_blocks(operation, block=128):
+    with mock.patch.multiple(blocks, _MOST_AT_ONCE=0, _BLOCK=block):
+        return operation()
+
+
+def uneven_leaves(*dtypes):
+    shapes = [(5, 4, 3), (5, 4), (5, 4, 0), (5, 4, 2, 150)]
+    leaves = [torch.randint(1, 3, shape) * torch.randint(0, 2, shape).mul(2).sub(1) for shape in shapes]
+    leaves = [t / 1.414 if dtype.is_floating_point else t for t, dtype in zip(leaves, dtypes * 4)]
+    leaves = {str(i): t.to(dtype) for i, (t, dtype) in enumerate(zip(leaves, dtypes * 4))}
+    return BatchedDict(leaves | {"3": leaves["3"].transpose(2, 3)}, batch_dims=2)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "dtypes",
+    [[torch.float64], [torch.int32], [torch.bool], [torch.complex128], [torch.bfloat16, torch.int64, torch.float64]],
+    ids=str,
+)
+def test_blocks_give_what_one_copy_gives(name, dtypes):
+    b = uneven_leaves(*dtypes)
+    if name == "prod" and dtypes[0].is_complex:
+        b = b / 1.414
+    for dim in None, 0, 1, (1, 0):
+        operation = functools.partial(getattr(b, name), dim=dim, reduce=True)
+        expected = attempt(operation)
+        if isinstance(expected, Exception):
+            with pytest.raises(type(expected)):
+                in_blocks(operation)
+        else:
+            torch.testing.assert_close(in_blocks(operation), expected)
+            torch.testing.assert_close(in_blocks(operation, 512), expected)
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        *[functools.partial(BatchedDict.norm, p=p) for p in (0, 1, -2, 3, math.inf, -math.inf)],
+        functools.partial(BatchedDict.norm, dtype=torch.float64),
+        functools.partial(BatchedDict.sum, dtype=torch.int32),
+        functools.partial(BatchedDict.mean, dtype=torch.float64),
+        functools.partial(BatchedDict.var, correction=0),
+        functools.partial(BatchedDict.std, correction=10**6),
+        *[getattr(BatchedDict, name) for name in ("argmax", "argmin", "amax", "var")],
+    ],
+)
+@pytest.mark.parametrize("odd", [0.0, math.nan, math.inf])
+def test_blocks_follow_options_and_odd_values(operation, odd):
+    b = uneven_leaves(torch.float32)
+    if getattr(operation, "keywords", {}).get("dtype") is not torch.int32:  # NaN has no integer.
+        b["3"][2:, 1, 7] = odd
+    call = functools.partial(operation, b, reduce=True)
+    torch.testing.assert_close(in_blocks(call), call(), equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dim", [None, 0, 1])
+def test_large_leaves_are_never_copied_whole(name, dim):
+    class Largest(TorchDispatchMode):
+        nbytes = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            self.nbytes = max(self.nbytes, 0 if func.is_view else result.nbytes)
+            return result
+
+    b = BatchedDict(x=torch.ones(10_000, 2, 256), y=torch.ones(10_000, 2, dtype=torch.half), batch_dims=2)
+    with Largest() as largest:
+        getattr(b, name)(dim=dim, reduce=True)
+    assert 0 < largest.nbytes <= b.nbytes / 8

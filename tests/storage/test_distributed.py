@@ -1,5 +1,6 @@
 """Each check runs on every rank of one set of processes, since starting them takes most of the time."""
 
+import functools
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ import keyedbatch as kb
 import keyedbatch.distributed as kd
 from keyedbatch import BatchedDict
 from tests.ranks import run_ranks
-from tests.storage.samples import assert_same, everything
+from tests.storage.samples import SIZES, Boxes, assert_same, everything, storable, with_constants
 
 
 def check_broadcast(rank, world, folder):
@@ -95,6 +96,76 @@ def check_all_ranks_raise_together(rank, world, folder):
     assert kd.all_gather(BatchedDict(x=[rank])) == {"x": range(world)}
 
 
+def check_every_kind_of_leaf_travels(rank, world, folder):
+    for b in with_constants(), *[storable(rows) | {"boxes": Boxes.of(torch.ones(rows))} for rows in SIZES]:
+        assert_same(kd.broadcast(None if rank else b), b)
+        assert_same(kd.scatter(None if rank else [b] * world), b)
+        if rank < 2:
+            assert_same(kd.recv(0), b) if rank else kd.send(b, 1)
+    trained = BatchedDict(boxes=Boxes.of(torch.ones(2)).requires_grad_(), weight=torch.nn.Parameter(torch.ones(2)))
+    received = kd.scatter(None if rank else [trained] * world)
+    assert_same(received, BatchedDict(boxes=Boxes.of(torch.ones(2)), weight=torch.ones(2)))
+
+
+def check_a_refusal_changes_no_rank(rank, world, folder):
+    odd = rank == world - 1
+    with torch.inference_mode():
+        frozen = torch.ones(2)
+    spoilt = {
+        "inference mode": frozen,
+        "expanded": torch.ones(1).expand(2),
+        "with values": torch.ones(2, device="meta"),
+        "dense": torch.ones(2).to_sparse(),
+        r"\(2, 1\)": torch.ones(2, 1),
+    }
+    for cause, leaf in spoilt.items():
+        mine = BatchedDict(a=[rank + 1.0] * 2, b=leaf if odd else torch.ones(2))
+        with pytest.raises(ValueError, match=cause if odd else f"rank {world - 1} could not"):
+            kd.broadcast(mine)
+        with pytest.raises(ValueError, match=cause):
+            kd.all_reduce(mine)
+        assert mine["a"].tolist() == [rank + 1] * 2
+    mine = BatchedDict(a=[rank + 1.0], b=[0.0])
+    with pytest.raises(ValueError, match=r"op: rank 0 has .*SUM.*MAX"):
+        kd.all_reduce(mine, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)
+    with pytest.raises(ValueError, match=r"'b'.*the same tensor as at 'a'"):
+        kd.all_reduce(mine | {"b": mine["a"]} if odd else mine)
+    with pytest.raises(ValueError, match="same tensor" if odd else "could not"):
+        kd.broadcast(mine | {"b": mine["a"]} if odd else mine)
+    with pytest.raises(ValueError, match="expected a BatchedDict" if odd else "could not"):
+        kd.broadcast(torch.ones(2) if odd else mine)
+    assert mine == {"a": [rank + 1.0], "b": [0.0]}
+    assert kd.all_reduce(mine, dist.ReduceOp(dist.ReduceOp.MAX) if odd else dist.ReduceOp.MAX)["a"] == world
+
+
+def unpickle_except_on(rank):
+    if dist.get_rank() == rank:
+        raise ImportError("this rank lacks the class")
+
+
+class Unwelcome:
+    def __reduce__(self):
+        return unpickle_except_on, (dist.get_world_size() - 1,)
+
+
+def check_all_ranks_raise_if_one_cannot_decode(rank, world, folder):
+    b = BatchedDict(x=range(world), item=[Unwelcome(), *"a" * (world - 1)][::-1])
+    error, message = (ImportError, "lacks") if rank == world - 1 else (ValueError, f"rank {world - 1} could not")
+    for collective in kd.broadcast, kd.scatter, kd.all_gather:
+        with pytest.raises(error, match=message):
+            collective(None if rank else b)
+
+
+def check_what_nccl_lacks_is_refused(rank, world, folder):
+    b = BatchedDict(x=[1])
+    with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
+        for call in kd.recv, functools.partial(kd.recv, 0, tag=1), functools.partial(kd.send, b, 0, tag=1):
+            with pytest.raises(ValueError, match="NCCL has no tags"):
+                call()
+        with pytest.raises(ValueError, match="cannot reduce tensors on cpu; move them to cuda"):
+            kd._reducible(b, None)
+
+
 def check_collectives_do_not_grow_with_leaves(rank, world, folder):
     def count(collective, leaves):
         with mock.patch.object(kd, "dist", mock.Mock(wraps=dist, ReduceOp=dist.ReduceOp)) as spy:
@@ -124,4 +195,4 @@ def all_checks(rank, world, folder):
 
 @pytest.mark.parametrize("world", [2, 3])
 def test_collectives(world, tmp_path):
-    assert run_ranks(all_checks, world, tmp_path) == [9] * world
+    assert run_ranks(all_checks, world, tmp_path) == [13] * world

@@ -5,14 +5,16 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 import keyedbatch as kb
 from keyedbatch import BatchedDict
+from keyedbatch._constant import Constant
 from keyedbatch._files import tensors
-from tests.storage.samples import Step, assert_same, everything
+from tests.storage.samples import SIZES, Boxes, Step, assert_same, everything, storable
 
 
 @pytest.fixture
@@ -214,3 +216,96 @@ def test_a_leaf_beyond_one_chunk_is_written_in_pieces(path, monkeypatch):
     kb.save(b, path, progress=lambda written, total: done.append(written))
     assert kb.load(path) == b and done[-1] == b.nbytes
     assert max(after - before for before, after in itertools.pairwise([0, *done])) <= 1 << 19
+
+
+@pytest.mark.parametrize("rows", SIZES)
+def test_every_kind_of_leaf_is_stored(path, rows):
+    kb.save(storable(rows) | {"boxes": Boxes.of(torch.ones(rows))}, path)
+    assert_same(kb.load(path), storable(rows) | {"boxes": torch.ones(rows)})
+
+
+@pytest.mark.parametrize("rows", [0, 1, 4096, 4097])
+def test_text_is_stored_outside_the_header(path, rows):
+    texts = [f'\ud83d\ude00 😀 "ряд" \n\0 {row}' * 9 for row in range(rows)]
+    b = BatchedDict(x=torch.zeros(max(rows, 1)), text=texts or ["a"], note="a" * 5000)[:rows]
+    kb.save(b, path)
+    assert_same(kb.load(path), b)
+    assert int.from_bytes(path.read_bytes()[:8], "little") < 1000
+    assert json.loads(safetensors.torch.load_file(path)["note"].numpy().tobytes()) == b["note"]
+
+
+def test_subclasses_of_str_are_saved_as_str(path):
+    kb.save(BatchedDict(id=list(np.array(["a", "b"])), note=np.str_("c"), item=[{np.str_("k"): 1}, None]), path)
+    assert_same(kb.load(path), BatchedDict(id=["a", "b"], note="c", item=[{"k": 1}, None]))
+
+
+def test_what_keys_leaves_out_is_not_read(path):
+    kb.save(BatchedDict(x=[1], inner={"id": ["kept"], "text": ["spoilt"]}), path)
+    path.write_bytes(path.read_bytes().replace(b'["spoilt"]', b"\xff" * 10))
+    assert kb.load(path, keys=[("inner", "id"), "x"]) == {"inner": {"id": ["kept"]}, "x": [1]}
+    assert kb.load(path, keys=[]).batch_size == (1,)
+    with pytest.raises(KeyError, match="'id', 'text'"):
+        kb.load(path, keys=[("inner", "txt")])
+    with pytest.raises(ValueError, match="cannot load"):
+        kb.load(path, keys=["inner"])
+
+
+def test_a_created_file_keeps_its_constants(path):
+    constant = Constant({"mean": torch.arange(3, dtype=torch.int16), "name": "a"})
+    kb.create(path, BatchedDict(x=[1.0], flag=[True], stats=constant), [2])
+    assert_same(kb.load(path), BatchedDict(x=[0.0] * 2, flag=[False] * 2, stats=constant))
+
+
+def test_a_constant_that_json_cannot_hold_is_refused_by_key(path):
+    with pytest.raises(ValueError, match=r"key \('stats', 'size'\).*tuple"):
+        kb.save(BatchedDict(x=[1], stats=Constant({"mean": torch.ones(2), "size": (1, 2)})), path)
+
+
+@pytest.mark.parametrize("spoil", [lambda b: b["y"].unsqueeze_(0), lambda b: b["r"].values.unsqueeze_(0)])
+def test_a_container_that_would_not_load_does_not_replace_a_file(path, spoil):
+    kb.save({"x": [1]}, path)
+    b = BatchedDict(x=[1, 2], y=[3, 4], r=kb.Ragged([[1], [2, 3]]))
+    spoil(b)
+    with pytest.raises(ValueError, match=r"key '[yr]'"):
+        kb.save(b, path)
+    assert kb.load(path) == {"x": [1]}
+
+
+def test_a_path_that_cannot_be_read_gives_the_usual_error(path):
+    with pytest.raises(FileNotFoundError):
+        kb.load(path)
+    with pytest.raises(IsADirectoryError):
+        kb.load(path.parent)
+    os.mkfifo(path)
+    with pytest.raises(ValueError, match="not a regular file"):
+        kb.load(path)
+
+
+def test_a_file_without_read_permission_gives_the_usual_error(path):
+    kb.save({"x": [1]}, path)
+    path.chmod(0)
+    user = os.geteuid()
+    os.seteuid(user or 65534)  # Permissions do not bind root.
+    try:
+        with pytest.raises(PermissionError):
+            kb.load(path)
+    finally:
+        os.seteuid(user)
+
+
+def test_four_bit_floats_load_and_save(path):
+    packed = torch.arange(6, dtype=torch.uint8).view(2, 3)
+    safetensors.torch.save_file({"w": packed.view(torch.float4_e2m1fn_x2)}, path)
+    for _ in range(2):
+        b = kb.load(path)
+        assert b["w"].dtype is torch.float4_e2m1fn_x2 and b["w"].view(torch.uint8).equal(packed)
+        kb.save(b, path)
+
+
+def test_a_dtype_that_torch_lacks_can_be_left_out(path):
+    entries = {"x": ("U8", [4], [0, 4]), "odd": ("F6_E2M3", [4], [4, 7])}
+    header = json.dumps({k: dict(zip(["dtype", "shape", "data_offsets"], v)) for k, v in entries.items()}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(range(7)))
+    with pytest.raises(ValueError, match=r"'odd'.*keys="):
+        kb.load(path)
+    assert kb.load(path, keys="x")["x"].tolist() == [0, 1, 2, 3]

@@ -1,4 +1,5 @@
 import copy
+import gzip
 import io
 import pickle
 import subprocess
@@ -6,6 +7,7 @@ import sys
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -14,7 +16,10 @@ from torch.utils.data import DataLoader
 
 import keyedbatch as kb
 from keyedbatch import BatchedDict
-from tests.storage.samples import assert_same, everything
+from tests.storage.samples import SIZES, Boxes, assert_same, everything, sendable, with_constants
+
+FIXTURES = Path(__file__).parent / "fixtures"
+LOADERS = {"safetensors": kb.load, "pt": torch.load, "pickle": lambda path: pickle.loads(path.read_bytes())}
 
 
 def torch_saved(value):
@@ -28,7 +33,13 @@ def through_file(batch, folder):
     return kb.load(folder / "file")
 
 
+def through_buffers(value, _):
+    data, buffers = out_of_band(value)
+    return pickle.loads(data, buffers=map(bytearray, buffers))
+
+
 TRIPS = {
+    "out of band": through_buffers,
     "pickle": lambda b, _: pickle.loads(pickle.dumps(b)),
     "pickle 5": lambda b, _: pickle.loads(pickle.dumps(b, 5)),
     "queue": lambda b, _: pickle.loads(ForkingPickler.dumps(b)),
@@ -164,13 +175,10 @@ assert len(kept) == 10_000 and kb.cat(kept)["x"].equal(torch.arange(20_000))
     subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
 
 
-@pytest.mark.parametrize(
-    ("name", "load"),
-    [("v1.safetensors", kb.load), ("v1.pt", torch.load), ("v1.pickle", lambda path: pickle.loads(path.read_bytes()))],
-)
-def test_version_1_always_opens(name, load):
+@pytest.mark.parametrize("name", LOADERS)
+def test_version_1_always_opens(name):
     """These files hold `everything()` as the first release stored it. Never rewrite them."""
-    assert_same(load(Path(__file__).parent / "fixtures" / name), everything())
+    assert_same(LOADERS[name](FIXTURES / f"v1.{name}"), everything())
 
 
 @pytest.mark.parametrize("size", [2, 100_000])
@@ -195,3 +203,103 @@ def test_workers_return_raw_samples_and_local_classes():
     rows = Local(x=[1, 2]).rows()
     (samples,) = DataLoader(rows, 2, num_workers=1, collate_fn=lambda s: s, multiprocessing_context="fork", timeout=60)
     assert [(type(sample), sample.x) for sample in samples] == [(Local, 1), (Local, 2)]
+
+
+@pytest.mark.parametrize("rows", SIZES)
+@pytest.mark.parametrize("name", [name for name in TRIPS if name != "file"])
+def test_every_kind_of_leaf_survives(name, rows):
+    b = sendable(rows)
+    with torch.serialization.safe_globals([Boxes]):
+        result = TRIPS[name](b, None)
+    assert_same(result, b)
+    assert_same(TRIPS[name](b["nested", "ragged"], None), b["nested", "ragged"])
+    for key in "plain", "slice", "boxes", "sliced boxes", "parameter", "noted":
+        result[key].data.fill_(-1)
+        assert b[key].min() >= 0
+
+
+def test_constants_survive(trip):
+    original = with_constants()
+    result = trip(original)
+    assert_same(result, original)
+    result["scale"].value.zero_()
+    assert original["scale"].value.all()
+
+
+def test_torch_load_maps_the_tensors_of_constants_and_of_a_ragged():
+    b = torch.load(io.BytesIO(torch_saved(with_constants())), map_location="meta")
+    assert b["settings"].value["layers"][1]["mean"].is_meta and b["settings"].value["tied"] is b["obs"]
+    assert torch.load(io.BytesIO(torch_saved(b["text"])), map_location="meta").values.is_meta
+
+
+@pytest.mark.parametrize("dump", [pickle.dumps, ForkingPickler.dumps, torch_saved])
+def test_a_slice_of_a_subclass_costs_the_slice(dump):
+    assert len(dump(BatchedDict(x=Boxes.of(torch.ones(256, 256)[:1])))) < 5000
+
+
+class Slotted(torch.Tensor):
+    __slots__ = ("unit",)
+
+
+@pytest.mark.parametrize("name", ["pickle", "queue"])
+def test_a_subclass_with_slots_keeps_them(name):
+    leaf = torch.ones(4)[:2].as_subclass(Slotted)
+    leaf.unit = "m"
+    assert TRIPS[name](BatchedDict(x=leaf), None)["x"].unit == "m"
+
+
+def test_a_subclass_can_be_trained_after_a_queue():
+    leaf = Boxes.of(torch.ones(2))
+    leaf.requires_grad = True
+    received = TRIPS["queue"](BatchedDict(x=leaf), None)["x"]
+    received.sum().backward()
+    assert received.grad.tolist() == [1, 1]
+
+
+def out_of_band(value):
+    buffers = []
+    return pickle.dumps(value, 5, buffer_callback=buffers.append), buffers
+
+
+@pytest.mark.parametrize(("rows", "lent"), [(SIZES[0], 0), (SIZES[1], 1)])
+def test_protocol_5_lends_the_memory_of_large_leaves(rows, lent):
+    x = torch.ones(rows)
+    for value in BatchedDict(x=x, small=torch.ones(rows, dtype=bool)), kb.Ragged.from_lengths(x, [rows]):
+        _, buffers = out_of_band(value)
+        assert [np.frombuffer(buffer, np.uint8).ctypes.data for buffer in buffers] == [x.data_ptr()] * lent
+    x.resize_(2 * rows)
+
+
+def test_protocol_5_adopts_a_writable_buffer_once():
+    data, (buffer,) = out_of_band(BatchedDict(x=torch.ones(SIZES[1])))
+    received = np.frombuffer(bytearray(buffer), np.uint8)
+    first, second = pickle.loads(data, buffers=[received]), pickle.loads(data, buffers=[received])
+    assert first == second and first["x"].data_ptr() == received.ctypes.data != second["x"].data_ptr()
+
+
+@pytest.mark.parametrize("carry", [lambda b: b, np.asarray, bytes, lambda b: memoryview(bytearray(1) + b)[1:]])
+def test_protocol_5_copies_the_senders_own_a_read_only_or_an_unaligned_buffer(carry):
+    b = BatchedDict(x=torch.ones(SIZES[1]))
+    data, (buffer,) = out_of_band(b)
+    carried = carry(buffer)
+    result = pickle.loads(data, buffers=[carried])
+    assert result == b
+    result.zero_()
+    assert b["x"].all() and np.frombuffer(carried, np.float32).all()
+
+
+def test_protocol_5_refuses_a_buffer_of_another_size():
+    data, buffers = out_of_band(BatchedDict(x=torch.ones(SIZES[1]), y=torch.ones(SIZES[1], 2)))
+    with pytest.raises(ValueError, match="in their order"):
+        pickle.loads(data, buffers=buffers[::-1])
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_version_2_always_opens(name):
+    """These files hold `with_constants()` as version 2 first stored it. Never rewrite them."""
+    assert_same(LOADERS[name](FIXTURES / f"v2.{name}"), with_constants())
+
+
+def test_a_stored_pickle_with_lent_memory_always_opens():
+    ragged = pickle.loads(gzip.decompress((FIXTURES / "v2.ragged.pickle.gz").read_bytes()))
+    assert ragged == kb.Ragged.from_lengths(torch.ones(1 << 16), [1 << 16])
