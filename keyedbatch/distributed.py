@@ -158,6 +158,17 @@ def _check_same(layouts: dict[int, dict[Any, Any]]) -> None:
             )
 
 
+def _check_ties(targets: dict[Path, Tensor], rows: BatchedDict) -> None:
+    """Refuse different values for a tensor that is stored under two keys."""
+    first_paths: dict[int, Path] = {}
+    for path, target in targets.items():
+        twin = first_paths.setdefault(id(target), path)
+        if twin != path and pack([values_of(rows[twin])])[1].data != pack([values_of(rows[path])])[1].data:
+            raise locate(
+                ValueError(f"this is the same tensor as at {show(twin)}, but gets other values; clone() it"), *path
+            )
+
+
 def broadcast(batch: BatchedDict | None, src: int = 0, group: Group = None) -> BatchedDict:
     """Return rank `src`'s container on every rank.
 
@@ -176,8 +187,8 @@ def broadcast(batch: BatchedDict | None, src: int = 0, group: Group = None) -> B
             result = _checked(batch if sending else _decode(buffer))
             write = None
             if not sending and batch is not None and len(_checked(batch)):
-                _tensors_to_write(batch)
                 _check_same({src: _layout(result), dist.get_rank(): _layout(batch)})
+                _check_ties(_tensors_to_write(batch), result)
                 result, write = batch, plan_copy(batch, result)
         if write is not None:
             write.commit()

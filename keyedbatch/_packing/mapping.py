@@ -51,7 +51,8 @@ class MappedFile(Pages):
         flat = torch.frombuffer(self.bytes(), dtype=dtype, count=count, offset=offset)
         if self.writable:
             flat.untyped_storage().__class__ = FileStorage
-        return (flat.view(tuple(shape)) if strides is None else flat.as_strided(shape, strides)).detach()
+        sizes: Any = shape or [()]  # Torch reads separate sizes faster than a tuple of them.
+        return (flat.view(*sizes) if strides is None else flat.as_strided(shape, strides)).detach()
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:

@@ -35,6 +35,7 @@ class Pages:
 
     def __init__(self, descriptor: int, path: str, *, writable: bool) -> None:
         self.size = os.fstat(descriptor).st_size
+        self._array: Callable[[], Bytes | None] = lambda: None
         if sys.platform == "linux":
             self.address = self._map_without_descriptor(descriptor, path, writable)
         else:
@@ -57,7 +58,11 @@ class Pages:
 
     def bytes(self) -> Bytes:
         """The file's contents, as an array that keeps them mapped."""
-        return bytes_at(self.address, self.size, owner=self)
+        array = self._array()
+        if array is None:
+            array = bytes_at(self.address, self.size, owner=self)
+            self._array = weakref.ref(array)  # A cycle would delay the unmapping, and with it the end of a lock.
+        return array
 
 
 def claim_space(descriptor: int, path: str) -> None:
