@@ -2,6 +2,7 @@
 
 from keyedbatch._batched_dict import BatchedDict
 from keyedbatch._collate import collate
+from keyedbatch._columns.column import Column
 from keyedbatch._files.container import create, load, save
 from keyedbatch._ops.combine import cat, stack
 from keyedbatch._ops.maths import assert_close
@@ -10,4 +11,16 @@ from keyedbatch._ragged.ragged import Ragged
 
 __version__ = "0.1.0"
 
-__all__ = ["BatchedDict", "Ragged", "assert_close", "cat", "collate", "create", "load", "pad", "save", "stack"]
+__all__ = [
+    "BatchedDict",
+    "Column",
+    "Ragged",
+    "assert_close",
+    "cat",
+    "collate",
+    "create",
+    "load",
+    "pad",
+    "save",
+    "stack",
+]

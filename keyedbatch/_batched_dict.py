@@ -56,8 +56,6 @@ class BatchedDict(Maths, Batches, Gather, Combine, Reduce, Keys, Cast, Display):
             return
         super().__init_subclass__(**kwargs)
         _declare_fields(cls)
-        if cls.__dictoffset__ and cls.__setattr__ is object.__setattr__:
-            cls.__setattr__ = _set_attribute  # type: ignore[method-assign, assignment]
         _prepare(cls)
 
     __torch_function__: Any = classmethod(dispatch)
@@ -93,16 +91,6 @@ def _field(name: str) -> property:
     return property(lambda self: dict.__getitem__(self, name), lambda self, value: self._set(name, value))
 
 
-def _set_attribute(self: BatchedDict, name: str, value: Any) -> None:
-    """A subclass's instances can have attributes of their own, but none may hide a key."""
-    if name == "names":  # Dynamo in torch 2.11 would skip a property's setter below.
-        self._name_dims(value)
-    elif name[0] != "_" and dict.__contains__(self, name) and (name in self._fields or not hasattr(type(self), name)):
-        self._set(name, value)
-    else:
-        object.__setattr__(self, name, value)
-
-
 def _declare_fields(cls: type[BatchedDict]) -> None:
     fields = [field for base in cls.__bases__ for field in getattr(base, "_fields", ())]
     for name, annotation in get_annotations(cls, format=Format.FORWARDREF).items():
@@ -117,19 +105,21 @@ def _declare_fields(cls: type[BatchedDict]) -> None:
     cls._fields = tuple(dict.fromkeys(fields))
 
 
+def _variant(cls: type[BatchedDict], name: str, body: dict[str, Any]) -> type[BatchedDict]:
+    """A subclass that looks like `cls`, and that pickle finds as its attribute of this name."""
+    body = {"__slots__": (), "__module__": cls.__module__, "__qualname__": f"{cls.__qualname__}.{name}", **body}
+    variant: type[BatchedDict] = type(cls)(cls.__name__, (cls,), body)  # type: ignore[misc]
+    setattr(cls, name, variant)
+    return variant
+
+
 def _prepare(cls: type[BatchedDict]) -> None:
     """Make the subclass for each number of batch dimensions now, since compiled code cannot make classes."""
     classes = [cls, cls]
     for rank in range(2, _MAX_RANK_CLASS + 1):
-        name = f"_rank{rank}"
-        body = {
-            "__slots__": (),
-            "_rank": rank,
-            "__module__": cls.__module__,
-            "__qualname__": f"{cls.__qualname__}.{name}",
-        }
-        classes.append(type(cls)(cls.__name__, (cls,), body))  # type: ignore[misc]
-        setattr(cls, name, classes[-1])  # For pickle to find.
+        classes.append(_variant(cls, f"_rank{rank}", {"_rank": rank}))
+    bare = {"__new__": dict.__new__, "__init__": dict.__init__, "__setattr__": object.__setattr__}
+    _variant(cls, "_blank", {"_rank": 1, **bare})
     cls._rank = 1
     cls._classes = (*classes, *classes[-1:] * (_MAX_RANK - _MAX_RANK_CLASS))
     for variant in classes[1:]:

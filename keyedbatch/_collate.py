@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
 from keyedbatch._batched_dict import BatchedDict
-from keyedbatch._core import columns
-from keyedbatch._core.entry import regroup, size_of_rank
+from keyedbatch._columns import nesting
+from keyedbatch._core.fitting import regroup
 from keyedbatch._core.node import Node, has_shape, make, nodes_of, set_depth
+from keyedbatch._core.values import size_of_rank
 from keyedbatch._ops.combine import stack
 from keyedbatch._ops.rows import Fetched
-from keyedbatch._packing.buffers import LARGE_BYTES
+from keyedbatch._packing.buffers import LARGE_BYTES, is_dense
 from keyedbatch._private import default_collate_fn_map
+from keyedbatch._ragged.flat import join
 from keyedbatch._ragged.masks import MAX_ELEMENTS, Side, check_side
 from keyedbatch._ragged.pad import Lengths, pad_nest
 from keyedbatch._ragged.parse import SEQUENCES, Nest, check_nesting, flatten
@@ -63,8 +65,10 @@ def collate(
       text   ['a b c', 'd']
       mask   [2, 3] bool cpu
     """
-    if type(samples) is Fetched and not (pad or masks or ragged or dtypes) and batch_dims == 1:
-        return samples.whole()
+    has_options = pad or masks or ragged or dtypes or batch_dims != 1
+    whole = samples.whole() if type(samples) is Fetched and not has_options else None
+    if whole is not None:
+        return whole
     if type(samples) is not list and isinstance(samples, (Mapping, str)):
         raise ValueError(f"expected a sequence of samples, found one {type(samples).__name__}; put it in a list")
     samples = samples if type(samples) is list else list(samples)
@@ -105,7 +109,7 @@ def _repeated(column: Any, size: Shape) -> Any:
     """Repeat each sample's constant over the sample's own batch dimensions."""
     if isinstance(column, list) and size:
         return [_repeated(item, size[1:]) for item in column]
-    return columns.fit(column, size)
+    return nesting.nest(nesting.items_of(column, size), size)
 
 
 def _groups(samples: Sequence[Any], keys: list[Any]) -> list[list[Any]]:
@@ -218,11 +222,12 @@ class _Plan:
                 is_mapping = not isinstance(group[0], Tensor) and isinstance(group[0], Mapping)
                 entries[key] = self._child(group, inner, first) if is_mapping else self._leaf(group, inner)
             except Exception as error:
-                raise locate(error, *inner[len(path) :]) from None
+                raise locate(error, *inner[len(path) :]) from error.__cause__
         like: Any = first if isinstance(first, Node) else BatchedDict
         if nested:
-            return regroup(BatchedDict(entries, [len(samples)]), (len(samples),), len(path))
-        return make(like, entries, 1, None if has_shape(entries) else (len(samples),), None, len(path))  # type: ignore[no-any-return]
+            return regroup(BatchedDict(entries, [len(samples)]), (len(samples),), depth=len(path))
+        size = None if has_shape(entries) else (len(samples),)
+        return make(like, entries, ndim=1, size=size, names=None, depth=len(path))  # type: ignore[no-any-return]
 
     def _child(self, group: Sequence[Any], path: Path, parent: Any) -> Node:
         """A nested container keeps the batch dimensions that it has beyond its parent's, unless options change them."""
@@ -243,10 +248,10 @@ class _Plan:
         self.unused.pop(path, None)
         dtype = self.dtypes.get(path)
         if dtype is object:
-            return list(group)
+            return nesting.build(list(group), (len(group),)) if path else list(group)
         padded = path in self.pad or (self.pad_all and path not in self.ragged)
         if not padded and all(isinstance(value, Ragged) for value in group):
-            ragged = Ragged._join([value._lower(0) for value in group], torch.stack)
+            ragged = Ragged._of(join([value._flat.lowered(0) for value in group], torch.stack))
             return ragged if dtype is None else ragged._map(lambda values: cast(values, dtype))
         try:
             nest = Nest(group, of_samples=True, max_elements=self.max_elements if padded else None)
@@ -264,7 +269,9 @@ class _Plan:
                 raise
             if _has_numbers(group):
                 raise ValueError(f"{error}; to keep Python objects, map the key to object in dtypes=") from None
-            return None if all(value is None for value in group) else list(group)
+            if all(value is None for value in group):
+                return None
+            return nesting.build(list(group), (len(group),)) if path else list(group)
         if mask is not None:
             self.made.append((self.masks[path], mask.to(tensor.device)))
         return tensor
@@ -272,7 +279,8 @@ class _Plan:
     def _stack(self, group: Sequence[Any]) -> Tensor | None:
         """The quick way for tensors or arrays that are all alike."""
         first = group[0]
-        shared = self.in_worker and first.nbytes * len(group) >= LARGE_BYTES
+        dense = not isinstance(first, Tensor) or is_dense(first)
+        shared = self.in_worker and dense and first.nbytes * len(group) >= LARGE_BYTES
         if shared or isinstance(first, np.ndarray):
             kind, dtype, shape = type(first), first.dtype, first.shape
             if not all([type(item) is kind and item.dtype == dtype and item.shape == shape for item in group]):

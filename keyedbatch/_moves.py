@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.types import Device
 from typing_extensions import Self
 
@@ -72,45 +71,24 @@ class Move:
         dtype = self.dtype or own
         return own if self.spare and not (own.is_floating_point or (own.is_complex and dtype.is_complex)) else dtype
 
-    def for_all(self, tensors: list[Tensor]) -> Callable[[Tensor], Tensor] | None:
-        """The quickest function that does this to each of `tensors`, or None if it would change nothing."""
-        device, dtype = self.device, self.dtype
-        fn: Any = self.__call__
-        moves = device is not None and [tensor.device for tensor in tensors].count(device) < len(tensors)
-        if not (self.copy or self.format is not None or moves):
-            if dtype is None:
-                return None
-            changes = spares = False
-            for own in {tensor.dtype for tensor in tensors}:
-                new = self._dtype_for(own)
-                changes, spares = changes or new is not own, spares or new is not dtype
-            if not changes:
-                return None
-            fn = fn if spares else _SHORTHANDS.get(dtype, fn)
-        return fn if len(tensors) == 1 or is_compiling() or len(set(map(id, tensors))) == len(tensors) else once(fn)
+    def changes_any(self, tensors: list[Tensor]) -> bool:
+        if self.copy or (self.device is not None and any([tensor.device != self.device for tensor in tensors])):
+            return True
+        if self.dtype is not None and any([self._dtype_for(own) is not own for own in {t.dtype for t in tensors}]):
+            return True
+        layout = self.format
+        if layout is None or layout is torch.preserve_format:
+            return False
+        return not all([t.is_contiguous(memory_format=layout) for t in tensors if suits(layout, t)])
 
     def __call__(self, tensor: Tensor) -> Tensor:
         dtype = self._dtype_for(tensor.dtype)
         if self.format is not None and suits(self.format, tensor):
             return tensor.to(self.device, dtype, self.non_blocking, self.copy, memory_format=self.format)
-        if self.device is None and not self.copy:
-            return _SHORTHANDS[dtype](tensor) if dtype in _SHORTHANDS else tensor.to(dtype=dtype)
-        return tensor.to(self.device, dtype, self.non_blocking, self.copy)
-
-
-def once(move: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Make a leaf that is stored under two keys arrive as one."""
-    if is_compiling():
-        return move
-    moved: dict[int, Any] = {}
-
-    def move_once(leaf: Any) -> Any:
-        key = id(leaf)
-        if key not in moved:
-            moved[key] = move(leaf)
-        return moved[key]
-
-    return move_once
+        if self.device is not None or self.copy:
+            return tensor.to(self.device, dtype, self.non_blocking, self.copy)
+        # A subclass may keep its class and attributes only through its own `to`.
+        return _SHORTHANDS[dtype](tensor) if type(tensor) is Tensor and dtype in _SHORTHANDS else tensor.to(dtype=dtype)
 
 
 class Casts:

@@ -1,7 +1,7 @@
 """Every private torch API that the package uses. `tests/test_private.py` checks each of them."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -60,12 +60,18 @@ def for_lists(name: str) -> Callable[..., Any]:
     return getattr(torch, f"_foreach_{name}")  # type: ignore[no-any-return]
 
 
-def metadata_matcher(tensors: list[Tensor]) -> Callable[..., bool]:
-    """A test for distinct tensors with these types, dtypes, devices, shapes, strides and `requires_grad`.
+clone_all: Callable[[list[Tensor]], Sequence[Tensor]] = getattr(  # Torch 2.11 has no form of `clone` for lists.
+    torch, "_foreach_clone", lambda tensors: [tensor.clone() for tensor in tensors]
+)
 
-    It also tells layouts, lazy conjugates and inference tensors apart. It keeps no tensor alive.
-    """
-    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+def version_of(tensor: Tensor) -> int | None:
+    """A count of the writes in place to a tensor and its views, or None where torch keeps none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
 
 
 def autograd_refuses_write(tensor: Tensor) -> bool:
@@ -87,6 +93,11 @@ def call_checkpoint(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
 def is_exporting() -> bool:
     """Traced, torch 2.11's own function is true under `torch.compile` too."""
     return torch.compiler.is_exporting()
+
+
+def is_plain_compile() -> bool:
+    """Whether this is `torch.compile`, and neither an export nor inside `torch.func`."""
+    return torch.compiler.is_dynamo_compiling() and not is_exporting() and not _are_functorch_transforms_active()
 
 
 @_run_while_tracing

@@ -21,13 +21,14 @@ from torch.nn import Parameter
 from keyedbatch._batched_dict import BatchedDict
 from keyedbatch._core.node import leaves_of
 from keyedbatch._core.outline import Outline, rebuild
-from keyedbatch._core.writes import plan_copy
 from keyedbatch._ops.combine import cat, stack
 from keyedbatch._packing.buffers import is_dense, pack, unpack
 from keyedbatch._packing.subclasses import is_separable, shell_of, with_values
 from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._rules.errors import locate, show
 from keyedbatch._rules.keys import Path
+from keyedbatch._writes.plan import Plan
+from keyedbatch._writes.rows import plan_copy
 
 __all__ = ["all_gather", "all_reduce", "broadcast", "recv", "scatter", "send"]
 
@@ -158,17 +159,6 @@ def _check_same(layouts: dict[int, dict[Any, Any]]) -> None:
             )
 
 
-def _check_ties(targets: dict[Path, Tensor], rows: BatchedDict) -> None:
-    """Refuse different values for a tensor that is stored under two keys."""
-    first_paths: dict[int, Path] = {}
-    for path, target in targets.items():
-        twin = first_paths.setdefault(id(target), path)
-        if twin != path and pack([values_of(rows[twin])])[1].data != pack([values_of(rows[path])])[1].data:
-            raise locate(
-                ValueError(f"this is the same tensor as at {show(twin)}, but gets other values; clone() it"), *path
-            )
-
-
 def broadcast(batch: BatchedDict | None, src: int = 0, group: Group = None) -> BatchedDict:
     """Return rank `src`'s container on every rank.
 
@@ -188,7 +178,7 @@ def broadcast(batch: BatchedDict | None, src: int = 0, group: Group = None) -> B
             write = None
             if not sending and batch is not None and len(_checked(batch)):
                 _check_same({src: _layout(result), dist.get_rank(): _layout(batch)})
-                _check_ties(_tensors_to_write(batch), result)
+                _tensors_to_write(batch)
                 result, write = batch, plan_copy(batch, result)
         if write is not None:
             write.commit()
@@ -250,7 +240,6 @@ def _joined(parts: list[BatchedDict | None]) -> BatchedDict:
 def _reducible(batch: BatchedDict, group: Group) -> dict[Path, Tensor]:
     """The tensors that `all_reduce` will write to, checked, in an order that all ranks share."""
     tensors = dict(sorted(_tensors_to_write(batch).items()))
-    plan_copy(batch, 0)  # A fill writes to the same leaves, so it is refused for the same reasons.
     devices = {tensor.device for tensor in tensors.values()}
     if len(devices) > 1:
         raise ValueError(f"expected all tensors on one device, found {sorted(map(str, devices))}; move them")
@@ -273,16 +262,31 @@ def _terms(batch: BatchedDict, tensors: dict[Path, Tensor], op: Any) -> dict[Pat
     return terms
 
 
+def _plan_from_flats(batch: BatchedDict, tensors: dict[Path, Tensor], flats: list[Tensor]) -> Plan:
+    """Add to `flats` a copy of all tensors of each dtype, and plan to write those copies back."""
+    plan = Plan(batch)
+    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    for tensor in tensors.values():
+        by_dtype.setdefault(tensor.dtype, []).append(tensor)
+    for members in by_dtype.values():
+        flats.append(torch.cat([tensor.reshape(-1) for tensor in members]))
+        parts = flats[-1].split_with_sizes([tensor.numel() for tensor in members])
+        plan.targets += members
+        plan.sources += [part.view_as(tensor) for part, tensor in zip(parts, members)]
+    for path, leaf in leaves_of(batch):
+        if isinstance(leaf, Ragged):
+            plan.followers.append(leaf._plan_values_write(tensors[path], with_grad=False))
+    return plan.checked()
+
+
 def all_reduce(batch: BatchedDict, op: Any = dist.ReduceOp.SUM, group: Group = None) -> BatchedDict:
     """Reduce every tensor across ranks, in place, with one collective for each dtype. Columns and constants stay."""
-    by_dtype: dict[torch.dtype, list[Tensor]] = {}
     flats: list[Tensor] = []
+    plans: list[Plan] = []
 
     def prepare() -> dict[Path | str, str]:
         tensors = _reducible(_checked(batch), group)
-        for tensor in tensors.values():
-            by_dtype.setdefault(tensor.dtype, []).append(tensor)
-        flats.extend([torch.cat([tensor.reshape(-1) for tensor in members]) for members in by_dtype.values()])
+        plans.append(_plan_from_flats(batch, tensors, flats))
         return _terms(batch, tensors, op)
 
     with torch.no_grad():
@@ -296,9 +300,7 @@ def all_reduce(batch: BatchedDict, op: Any = dist.ReduceOp.SUM, group: Group = N
         # The backend may refuse a dtype, so no leaf is written until all are reduced.
         for flat in flats:
             dist.all_reduce(flat, op, group)
-        for flat, members in zip(flats, by_dtype.values()):
-            for tensor, part in zip(members, flat.split_with_sizes([tensor.numel() for tensor in members])):
-                tensor.copy_(part.view(tensor.shape))
+        plans[0].commit()
     return batch
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
+import keyedbatch as kb
 from keyedbatch import BatchedDict
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -92,7 +93,7 @@ def nest(items, size):
 def unnest(column, size):
     if not size:
         return [column]
-    assert type(column) is list and len(column) == size[0], f"column {column} does not fit {size}"
+    assert type(column) is kb.Column and len(column) == size[0], f"column {column} does not fit {size}"
     return [item for row in column for item in unnest(row, size[1:])]
 
 

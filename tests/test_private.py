@@ -3,7 +3,6 @@
 import contextlib
 import subprocess
 import sys
-import weakref
 
 import pytest
 import torch
@@ -87,30 +86,30 @@ def test_for_lists():
     assert [target._version for target in targets] == [1, 1]
 
 
-@pytest.mark.parametrize(
-    "other",
-    [
-        lambda: torch.ones(2, 3),
-        lambda: torch.ones(2, 2, 1),
-        lambda: torch.ones(2, 2).double(),
-        lambda: torch.ones(2).expand(2, 2),
-        lambda: torch.ones(2, 2, requires_grad=True),
-        lambda: torch.ones(2, 2, device="meta"),
-        lambda: torch.ones(2, 2).to_sparse(),
-        lambda: torch.nn.Parameter(torch.ones(2, 2), requires_grad=False),
-        torch.inference_mode()(lambda: torch.ones(2, 2)),
-        lambda: torch.ones(2, 2)._neg_view(),
-        lambda: None,
-    ],
-)
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
-def test_metadata_matcher(other, mode):
-    first, second = torch.zeros(3), torch.zeros(2, 2)
-    with mode():
-        matches = _private.metadata_matcher([first, second])
-        gone = weakref.ref(second)
-        del second
-        assert gone() is None and matches(torch.ones(3), torch.ones(2, 2)) and not matches(first, other())
+def test_clone_all():
+    tensors = [torch.arange(6).view(2, 3).T, torch.ones(2)]
+    for clone, tensor in zip(_private.clone_all(tensors), tensors, strict=True):
+        assert clone.equal(tensor) and clone.stride() == tensor.stride() and clone.data_ptr() != tensor.data_ptr()
+
+
+def test_version_of():
+    tensor = torch.zeros(2)
+    before = _private.version_of(tensor)
+    tensor[1:].detach().add_(1)
+    assert _private.version_of(tensor) == before + 1
+    assert _private.version_of(torch.inference_mode()(torch.zeros)(2)) is None
+
+
+def test_is_view():
+    assert _private.is_view(torch.zeros(2)[0]) and not _private.is_view(torch.zeros(2)[0].clone())
+
+
+def test_is_plain_compile():
+    def probe(t):
+        return t * _private.is_plain_compile()
+
+    one = torch.ones(1)
+    assert (probe(one), compiled(probe)(one), compiled(torch.vmap(probe))(one)) == (0, 1, 0)
 
 
 class Spy:

@@ -1,34 +1,59 @@
-"""Run a pointwise function on all plain leaves at once."""
+"""Give torch many leaves in one call, which on a GPU is one launch for each dtype."""
 
 import operator
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from functools import partial
-from itertools import chain, repeat
-from typing import Any
+from itertools import chain
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from keyedbatch._core.bulk import PLAIN, are_apart, pair_up, plain_kinds
 from keyedbatch._core.engine import map_values
 from keyedbatch._core.node import SHAPED, N, Node
+from keyedbatch._core.operands import STATIC, check_children
+from keyedbatch._core.pairs import paired
 from keyedbatch._pointwise import Function
-from keyedbatch._private import for_lists
-from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._private import for_lists, in_forward_ad, is_eager
 
-STATIC = (int, float, bool, str, type(None))
+Kinds: TypeAlias = Set[tuple[torch.dtype, torch.device]]
+
+MANY_KEYS = 16  # From here, listing the leaves costs less than calling torch for each.
+CPU_FLOATS = frozenset([(torch.float32, torch.device("cpu"))])
 
 _LISTED = """
     abs add addcdiv addcmul ceil clamp_max clamp_min cos div exp expm1 floor lerp log log1p mul neg pow reciprocal round
     rsqrt sigmoid sign sin sqrt sub tanh trunc
 """
 _OPERATORS = {operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.truediv: "div"}
-_NAMES = {getattr(torch, name): name for name in _LISTED.split()} | _OPERATORS | {operator.pow: "pow"}
-_FORMS = {fn: (for_lists(name), for_lists(f"{name}_")) for fn, name in _NAMES.items()}
+NAMES = {getattr(torch, name): name for name in _LISTED.split()} | _OPERATORS | {operator.pow: "pow"}
+_FORMS = {fn: (for_lists(name), for_lists(f"{name}_")) for fn, name in NAMES.items()}
 _ARITHMETIC = (*_OPERATORS, torch.add, torch.sub, torch.mul, torch.div)
 _HALVES = (torch.float16, torch.bfloat16)
-_CPU_FLOATS = frozenset([(torch.float32, torch.device("cpu"))])
+_UNSUBCLASSED = frozenset([Tensor, torch.nn.Parameter])
 _kind, _requires_grad = operator.attrgetter("dtype", "device"), operator.attrgetter("requires_grad")
+
+
+def kinds_of(tensors: Sequence[Tensor]) -> Kinds:
+    return set(map(_kind, tensors))
+
+
+def needs_graph(tensors: Sequence[Tensor]) -> bool:
+    """Whether autograd has to record a call on these tensors."""
+    return (torch.is_grad_enabled() and any(map(_requires_grad, tensors))) or in_forward_ad()
+
+
+def can_read(tensors: Sequence[Tensor]) -> bool:
+    """Whether the forms for lists give what a call for each tensor would.
+
+    A subclass may not know them. In autograd one node would stand for all, and the first backward pass would free it.
+    """
+    return is_eager() and _UNSUBCLASSED.issuperset(map(type, tensors)) and not needs_graph(tensors)
+
+
+def can_write(tensors: Sequence[Tensor]) -> bool:
+    """`can_read`, for the forms in place, which also refuse lazy conjugates and their imaginary parts."""
+    return can_read(tensors) and not any(map(Tensor.is_conj, tensors)) and not any(map(Tensor.is_neg, tensors))
 
 
 def wrapped(fn: Function, number: Any) -> Tensor | None:
@@ -46,90 +71,72 @@ def _is_scalar(value: Any) -> bool:
     return value.is_floating_point() or value.dtype is torch.long
 
 
-def _line_up(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[list[Tensor]], tuple[Any, ...]] | None:
-    """The tensors of the leading arguments, which are containers, and the scalars that follow. None for other cases."""
-    node, count = args[0], 1
-    targets: list[Tensor] = []
-    rest: list[Any] = []
-    lists = [targets]
-    while count < len(args) and isinstance(args[count], Node):
-        lists.append([])
-        if not pair_up(node, args[count], targets if count == 1 else [], lists[count], rest, alike=1):
-            return None
-        count += 1
-    if count == 1 and not pair_up(node, node, targets, [], rest):
-        return None
-    scalars = args[count:]
-    for value in (*scalars, *kwargs.values()) if kwargs else scalars:
-        if type(value) not in STATIC and (kwargs or not _is_scalar(value)):
-            return None
-    for parent, key, other in rest:
-        if isinstance(dict.get(parent, key), Ragged) or isinstance(dict.get(other, key), SHAPED):
-            return None
-    return lists, scalars
+def _has_form(fn: Function, count: int, scalars: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether `fn` has a form for `count` lists and these other arguments."""
+    if fn not in _FORMS or count + len(scalars) > 3:
+        return False
+    return all([type(value) in STATIC or (not kwargs and _is_scalar(value)) for value in (*scalars, *kwargs.values())])
 
 
-def _operands(fn: Function, kinds: Set[Any], lists: list[list[Tensor]], scalars: tuple[Any, ...]) -> list[Any]:
+def _arguments(fn: Function, lists: Sequence[Sequence[Tensor]], scalars: Sequence[Any], kinds: Kinds) -> list[Any]:
     """The arguments for the form of `fn` that takes lists, which would read a lone tensor as a number."""
     if not scalars:
-        return lists
-    scalar = wrapped(fn, scalars[0]) if kinds == _CPU_FLOATS and len(lists) == 1 else None
+        return list(lists)
+    scalar = wrapped(fn, scalars[0]) if kinds == CPU_FLOATS and len(lists) == 1 else None
     scalar = scalars[0] if scalar is None else scalar
     return [*lists, [scalar] * len(lists[0]) if type(scalar) is Tensor else scalar, *scalars[1:]]
 
 
+def _list_leaves(nodes: Sequence[Any], groups: list[Any]) -> bool:
+    """Add the values under each key where the first container has a tensor. False if there is a `Ragged`."""
+    for _, group in paired(nodes)[0]:
+        if isinstance(group[0], Tensor):
+            groups.append(group)
+        elif isinstance(group[0], Node):
+            check_children(group, nodes[0]._ndim)
+            if not (all([getattr(child, "_names", None) in (None, group[0]._names) for child in group])):
+                return False
+            if not _list_leaves(group, groups):
+                return False
+        elif any([isinstance(value, SHAPED) for value in group]):
+            return False
+    return True
+
+
 def run(node: N, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N | None:
-    """`fn(*args, **kwargs)`, or None if it has to go leaf by leaf. `node` is `args[0]`."""
-    found = _line_up(args, kwargs) if fn in _FORMS and len(args) <= 3 else None
-    if found is None:
+    """`fn(*args, **kwargs)`, or None if it has to go leaf by leaf, which also words errors. `node` is `args[0]`."""
+    count = next((number for number, arg in enumerate(args) if not isinstance(arg, Node)), len(args))
+    nodes, scalars, size = args[:count], args[count:], node.batch_size
+    if not _has_form(fn, count, scalars, kwargs):
         return None
-    lists, scalars = found
-    tensors = list(chain(*lists))
-    # One node of the graph would stand for all leaves, so a backward pass through one would free it for the others.
-    if not PLAIN.issuperset(map(type, tensors)) or (torch.is_grad_enabled() and any(map(_requires_grad, tensors))):
+    if any([other.batch_size != size or other._names not in (None, node._names) for other in nodes[1:]]):
         return None
-    if len(lists) > 1 and (ranks := list(map(Tensor.dim, tensors))) != ranks[: len(lists[0])] * len(lists):
-        return None
-    kinds = set(map(_kind, tensors)) if len(lists) == 1 else set()
-    if _NAMES[fn] == "pow" and kinds != _CPU_FLOATS:  # Autocast widens it, but not its form for lists.
-        return None
+    groups: list[Any] = []
     try:
-        results = _FORMS[fn][0](*_operands(fn, kinds, lists, scalars), **kwargs)
-    except (TypeError, RuntimeError):
+        if not (_list_leaves(nodes, groups) and groups and can_read(list(chain.from_iterable(groups)))):
+            return None
+        lists = list(zip(*groups))
+        ranks = [list(map(Tensor.dim, tensors)) for tensors in lists if count > 1]
+        kinds = kinds_of(lists[0]) if count == 1 else set()
+        # Autocast widens `pow`, but not its form for lists.
+        if ranks[1:] != ranks[:-1] or (NAMES[fn] == "pow" and kinds != CPU_FLOATS):
+            return None
+        results = _FORMS[fn][0](*_arguments(fn, lists, scalars, kinds), **kwargs)
+    except (KeyError, ValueError, TypeError, RuntimeError):
         return None
     return map_values(node, partial(next, iter(results)))
 
 
-def run_in_place(fn: Function, fn_: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """`fn_(*args, **kwargs)`, if the leaves are so plain and separate that only the first of its calls can fail."""
-    found = _line_up(args, kwargs)
-    if found is None:
+def run_in_place(
+    fn: Function, lists: Sequence[Sequence[Tensor]], scalars: Sequence[Any], kwargs: dict[str, Any], kinds: Kinds
+) -> bool:
+    """The form in place of `fn(*lists, *scalars, **kwargs)`. False, with nothing changed, if there is none."""
+    if len(lists[0]) < 2 or not _has_form(fn, len(lists), scalars, kwargs) or not can_write(list(chain(*lists))):
         return False
-    lists, scalars = found
-    sources = list(chain(*lists[1:])) if len(lists) > 1 else []
-    kinds = plain_kinds(lists[0], sources, ((),) * (len(lists) - 1))
-    if not (kinds and are_apart(lists[0], sources)):
+    if scalars and any([dtype in _HALVES for dtype, _ in kinds]):  # On lists, torch would round the scalar first.
         return False
-    if scalars and Tensor in map(type, scalars):  # It may be an element of a leaf.
-        scalars = tuple([scalar.clone() if type(scalar) is Tensor else scalar for scalar in scalars])
-    for dtype, device in kinds if kinds != _CPU_FLOATS else ():
-        if not dtype.is_floating_point and (kwargs or _NAMES.get(fn) not in ("add", "sub", "mul")):
-            return False  # Integers can fail by their values, as in a division by 0.
-        if len(kinds) > 1 and "inplace" in kwargs:
-            return False  # A trial of dropout would draw random numbers.
-        if len(kinds) > 1 or not dtype.is_floating_point:
-            try:
-                fn_(*[torch.ones(1, dtype=dtype, device=device) for _ in lists], *scalars, **kwargs)
-            except (TypeError, RuntimeError):
-                return False
-    rounds = scalars and any([dtype in _HALVES for dtype, _ in kinds])  # On lists, torch would round the scalar first.
-    if len(lists[0]) > 1 and fn in _FORMS and len(args) <= 3 and not rounds:
-        try:
-            _FORMS[fn][1](*_operands(fn, kinds, lists, scalars), **kwargs)
-            return True
-        except TypeError:  # It does not take these arguments, and has changed nothing.
-            pass
-    if kwargs:
-        fn_ = partial(fn_, **kwargs)
-    list(map(fn_, *lists, *map(repeat, scalars)) if scalars else map(fn_, *lists))
+    try:
+        _FORMS[fn][1](*_arguments(fn, lists, scalars, kinds), **kwargs)
+    except TypeError:  # It does not take these arguments.
+        return False
     return True

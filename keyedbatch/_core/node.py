@@ -1,20 +1,25 @@
-"""The state of a container, and the trusted ways to make and change one."""
+"""The state of a container, and the trusted ways to make one."""
 
 import operator
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from keyedbatch._core.held import held_tensors
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Dim, Names, Shape, as_names, resolve_dim
-from keyedbatch._rules.errors import listed, locate, missing_key, show
+from keyedbatch._rules.errors import listed, missing_key, show
 from keyedbatch._rules.indices import as_index_tensor
 from keyedbatch._rules.keys import Path
+from keyedbatch._sharing import Link
 
 N = TypeVar("N", bound="Node")
+
+_FEW_KEYS = 8
+_CLASS = object.__dict__["__class__"]
 
 
 class Node(dict[str, Any]):
@@ -24,20 +29,21 @@ class Node(dict[str, Any]):
     operations never compute them, and a compiler sees them as the symbols they are.
     """
 
-    __slots__ = ("_depth", "_file", "_names", "_ndim", "_size", "_view", "_witness")
+    __slots__ = ("__weakref__", "_depth", "_file", "_links", "_names", "_ndim", "_shaped_key", "_size")
     _ndim: int
     _size: Shape | None  # The batch size, if no value has a shape to read it from.
     _names: Names
     _depth: int  # How many containers lie above. A container has at most one parent, so that trees stay trees.
-    _view: bool  # Whether the tensors are views of another container's, but columns or `Ragged` leaves are copies.
+    _links: dict[str, Link] | None  # In a view of a single row: the keys that came from a column or a `Ragged`.
     _file: str | None  # The writable file that this very container stands for. Its keys are then fixed.
-    _witness: str  # Set only to spare `batch_size` a long search: a key whose value had a shape.
+    _shaped_key: str  # Set only to spare `batch_size` a long search: a key whose value had a shape.
 
     # DDP, accelerate and others rebuild a dict as `type(b)(pairs)`. So each number of batch dimensions from 2 up
     # has its own subclass, whose constructor tries that `_rank` first.
     _classes: ClassVar[Sequence[Any]]
     _rank: ClassVar[int] = 1
-    _class: Any = object.__dict__["__class__"]  # Dynamo refuses to assign `__class__` under its own name.
+    _class: Any = _CLASS  # Dynamo refuses to assign `__class__` under its own name.
+    _blank: ClassVar[Any]  # A subclass without our `__init__` and `__setattr__`, which would slow every operation.
     _plain: ClassVar[type["Node"]]  # The class for nested mappings, and for results that lose a declared field.
     _fields: ClassVar[tuple[str, ...]] = ()
 
@@ -48,16 +54,22 @@ class Node(dict[str, Any]):
             return torch.Size(self._size)
         skipped = 0
         for value in dict.values(self):
-            if skipped == 8 and not torch.compiler.is_compiling():
-                value = dict.get(self, getattr(self, "_witness", ""))
-                if not isinstance(value, SHAPED):
-                    self._witness, value = next(item for item in dict.items(self) if isinstance(item[1], SHAPED))
+            if skipped == _FEW_KEYS and not torch.compiler.is_compiling():
+                value = self._shaped_value()
             if isinstance(value, Tensor):
                 return value.shape[: self._ndim]
             if isinstance(value, (Node, Ragged)):
                 return value.batch_size[: self._ndim]
             skipped += 1  # noqa: SIM113 (enumerate would slow every operation)
+        if self._ndim == 0:  # The one tensor of a single row may have been an item of a column, since replaced.
+            return torch.Size()
         raise RuntimeError("the container was emptied through dict's own methods, which bypass its checks")
+
+    def _shaped_value(self) -> Any:
+        value = dict.get(self, getattr(self, "_shaped_key", ""))
+        if not isinstance(value, SHAPED):
+            self._shaped_key, value = next((i for i in dict.items(self) if isinstance(i[1], SHAPED)), ("", None))
+        return value
 
     @property
     def batch_dims(self) -> int:
@@ -105,24 +117,35 @@ class Node(dict[str, Any]):
 SHAPED = (Tensor, Node, Ragged)
 
 
-def make(like: N, entries: Any, ndim: int, size: Shape | None, names: Names, depth: int, view: bool = False) -> N:
+def make(like: N | type[N], entries: Any, *, ndim: int, size: Shape | None, names: Names, depth: int) -> N:
     """A container of the same class as `like`, from values that are known to fit."""
-    node: N = dict.__new__(like._classes[ndim])
-    dict.update(node, entries)
-    node._ndim = ndim
-    node._size = size
-    node._names = names
-    node._depth = depth
-    node._view = view
-    node._file = None
+    node: N
+    if is_dynamo_compiling():  # It cannot follow a change of class.
+        node = dict.__new__(like._classes[ndim])
+        dict.update(node, entries)
+        set_state(node, ndim=ndim, size=size, names=names, depth=depth)
+        return node
+    node = like._blank(entries)
+    node._ndim, node._size, node._names = ndim, size, names
+    node._depth, node._links, node._file = depth, None, None
+    node.__class__ = like._classes[ndim]
     return node
 
 
-def with_keys(like: N, entries: dict[str, Any], depth: int) -> N:
-    """Like `make`, for a result with other keys, which may lack a declared field or any value with a shape."""
-    kind: Any = like._plain if like._fields and not all([field in entries for field in like._fields]) else like
-    size = None if has_shape(entries) else tuple(like.batch_size)
-    return make(kind, entries, like._ndim, size, like._names, depth, like._view)  # type: ignore[no-any-return]
+def make_like(node: N, entries: Any, *, depth: int) -> N:
+    """`make`, for other values under the same keys and batch size."""
+    return make(node, entries, ndim=node._ndim, size=node._size, names=node._names, depth=depth)
+
+
+def set_state(node: Node, *, ndim: int, size: Shape | None, names: Names, depth: int) -> None:
+    """Set up a container that its class has made."""
+    cls, traced = type(node), is_dynamo_compiling()
+    if not traced:
+        _CLASS.__set__(node, cls._blank)
+    node._ndim, node._size, node._names = ndim, size, names
+    node._depth, node._links, node._file = depth, None, None
+    if not traced:
+        node.__class__ = cls
 
 
 def has_shape(entries: dict[str, Any]) -> bool:
@@ -132,46 +155,47 @@ def has_shape(entries: dict[str, Any]) -> bool:
     return False
 
 
-def copied_entries(node: Node, depth: int, spare: Container[str] = ()) -> dict[str, Any]:
-    """The entries for a copy of `node` at this depth: the same leaves, and copies of the containers not spared."""
-    entries = dict(dict.items(node)) if is_dynamo_compiling() else dict.copy(node)
-    for key, value in dict.items(node):
-        if type(value) is not Tensor and isinstance(value, Node) and key not in spare:
-            entries[key] = copy_nodes(value, depth + 1)
-    return entries
-
-
-def copy_nodes(node: N, depth: int = 0) -> N:
-    """New containers around the same leaves."""
-    return make(node, copied_entries(node, depth), node._ndim, node._size, node._names, depth, node._view)
-
-
 def nodes_of(node: Node) -> list[Node]:
     nodes = [node]
     for value in dict.values(node):
-        if type(value) is not Tensor and isinstance(value, Node):
+        if isinstance(value, Node):
             nodes += nodes_of(value)
     return nodes
 
 
 def leaves_of(node: Node, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     for key, value in dict.items(node):
-        if type(value) is not Tensor and isinstance(value, Node):
+        if isinstance(value, Node):
             yield from leaves_of(value, (*path, key))
         else:
             yield path + (key,), value
 
 
-def tensors_of(node: Node, lengths: bool = True) -> list[Tensor]:
-    """Every tensor in the tree, with the values of `Ragged` leaves, and their `lengths`."""
+def tensors_of(node: Node) -> list[Tensor]:
+    """Every tensor in the tree: leaves, the values and lengths of each `Ragged`, and those inside columns' items."""
     tensors: list[Tensor] = []
     for value in dict.values(node):
         if isinstance(value, Tensor):
             tensors.append(value)
         elif isinstance(value, Node):
-            tensors += tensors_of(value, lengths)
+            tensors += tensors_of(value)
         elif isinstance(value, Ragged):
-            tensors += [value.values, *value.lengths] if lengths else [value.values]
+            tensors += [value.values, *value.lengths]
+        else:
+            tensors += held_tensors(value, ndim=node._ndim)
+    return tensors
+
+
+def data_of(node: Node) -> list[Tensor]:
+    """The tensors that maths acts on: leaves, and the values of each `Ragged`."""
+    tensors: list[Tensor] = []
+    for value in dict.values(node):
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, Node):
+            tensors += data_of(value)
+        elif isinstance(value, Ragged):
+            tensors.append(value.values)
     return tensors
 
 
@@ -205,57 +229,10 @@ def set_depth(node: Node, depth: int) -> None:
                 set_depth(value, depth + 1)
 
 
-def put(node: Node, key: str, leaf: Any) -> None:
-    """Store a value that is known to fit."""
-    old = dict.get(node, key)
-    if node._file is not None and (old is not leaf or not dict.__contains__(node, key)):
-        raise keys_are_fixed(node, key)
-    if type(old) is not Tensor or type(leaf) is not Tensor:
-        if isinstance(leaf, SHAPED):
-            node._size = None
-        elif isinstance(old, SHAPED):
-            _keep_size(node, key)
-        if old is not None and isinstance(old, Node):
-            set_depth(old, 0)
-        if type(leaf) is not Tensor and isinstance(leaf, Node):
-            set_depth(leaf, node._depth + 1)
-    dict.__setitem__(node, key, leaf)
-
-
-def remove(node: Node, key: str) -> Any:
-    if node._file is not None:
-        raise keys_are_fixed(node, key)
-    if key in node._fields:
-        raise locate(ValueError(f"{type(node).__name__} requires this field; exclude() gives a copy without it"), key)
-    if isinstance(dict.__getitem__(node, key), SHAPED):
-        _keep_size(node, key)
-    old = dict.pop(node, key)
-    if isinstance(old, Node):
-        set_depth(old, 0)
-    return old
-
-
-def _keep_size(node: Node, leaving: str) -> None:
-    if node._size is not None:
-        return
-    for key, value in dict.items(node):
-        if key != leaving and isinstance(value, SHAPED):
-            return
-    node._size = tuple(node.batch_size)
-
-
 def bind_to_file(node: Node, path: str) -> None:
     """Make a container refuse every change of its keys, since none would reach the file that its tensors are on."""
     for part in nodes_of(node):
         part._file = path
-
-
-def keys_are_fixed(node: Node, *keys: str) -> Exception:
-    message = (
-        f"this container is the writable file {node._file}, which a new, replaced or removed leaf would not reach; "
-        "write into the existing leaves, as b[key].copy_(value) does, or change a copy()"
-    )
-    return locate(ValueError(message), *keys)
 
 
 def no_batch(node: Node) -> IndexError:

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from keyedbatch._columns.items import as_lists
 from keyedbatch._constant import Constant
-from keyedbatch._core.entry import check_tensor, fit_leaf
+from keyedbatch._core.fitting import check_tensor, fit_leaf
 from keyedbatch._core.node import Node, has_shape, make
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import as_names, as_size
@@ -44,15 +45,6 @@ def _class_named(name: str | None) -> Any:
     return next((cls for cls in reversed(classes) if class_name(cls) == name), Node._plain)
 
 
-def plain_lists(column: Any, ndim: int) -> Any:
-    """A column in Python's own lists, so that stored data names no class of ours."""
-    if not isinstance(column, list):
-        return column
-    if ndim > 1:
-        return [plain_lists(row, ndim - 1) for row in column]
-    return column if type(column) is list else list(column)
-
-
 def _items(value: object) -> list[Any] | None:
     """The items of a list, or of a dict with string keys. These are searched for tensors in a `Constant`."""
     if type(value) is dict and all([type(key) is str for key in value]):
@@ -77,7 +69,7 @@ class Outline:
         self._as_objects = classes_as_objects
         self.root = self._outline(value, ())
 
-    def _outline(self, value: Any, path: Path, ndim: int = 0) -> Any:
+    def _outline(self, value: Any, path: Path) -> Any:
         if isinstance(value, Tensor):
             position = self._positions.setdefault(id(value), len(self.tensors))
             if position == len(self.tensors):
@@ -93,17 +85,18 @@ class Outline:
                 "class": class_name(value._classes[0]) if by_name else cls,
                 "batch_size": list(value.batch_size),
                 "names": value._names and list(value._names),
-                "entries": {key: self._outline(leaf, (*path, key), value._ndim) for key, leaf in dict.items(value)},
+                "entries": {key: self._outline(leaf, (*path, key)) for key, leaf in dict.items(value)},
             }
         if isinstance(value, Ragged):
+            flat = value._flat
             return {
-                "values": self._outline(value.values, (*path, "values")),
-                "lengths": [self._outline(level, (*path, f"lengths{i}")) for i, level in enumerate(value.lengths)],
-                "names": value.names if any([name is not None for name in value.names]) else None,
+                "values": self._outline(flat.values, (*path, "values")),
+                "lengths": [self._outline(level, (*path, f"lengths{i}")) for i, level in enumerate(flat.levels)],
+                "names": flat.names and list(flat.names),
             }
         if isinstance(value, Constant):
             return {"constant": self._constant(value.value, path)}
-        return {"object": plain_lists(value, ndim)}
+        return {"object": as_lists(value)}  # Plain lists, so that stored data names no class of ours.
 
     def _constant(self, value: Any, path: Path) -> Any:
         if not _holds_tensors(value):
@@ -153,7 +146,8 @@ def _rebuild_node(outline: dict[str, Any], tensors: Tensors, depth: int) -> Node
         entries[key] = value
     cls: Any = outline["class"] if isinstance(outline["class"], type) else _class_named(outline["class"])
     cls = cls if all([field in entries for field in cls._fields]) else Node._plain
-    node: Node = make(cls, entries, ndim, None if has_shape(entries) else size, as_names(outline["names"], ndim), depth)
+    names = as_names(outline["names"], ndim)
+    node: Node = make(cls, entries, ndim=ndim, size=None if has_shape(entries) else size, names=names, depth=depth)
     if cls._rank > 1 and ndim == 0:
         node._class = cls
     return node

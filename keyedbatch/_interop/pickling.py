@@ -11,7 +11,7 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from keyedbatch._core.node import Node, make, set_depth
+from keyedbatch._core.node import Node, make_like, set_depth
 from keyedbatch._core.outline import VERSION, Outline, check_version, rebuild
 from keyedbatch._interop.processes import reduce_for_process
 from keyedbatch._packing.buffers import LARGE_BYTES, Spec, is_dense, pack_rest, unpack_rest
@@ -89,10 +89,10 @@ def deep_copy(value: Any, memo: dict[int, Any], depth: int = 0) -> Any:
         memo[key] = value.clone()  # Torch would copy all the memory that it is a view of.
     elif isinstance(value, Node):
         entries = {name: deep_copy(leaf, memo, depth + 1) for name, leaf in dict.items(value)}
-        memo[key] = make(value, entries, value._ndim, value._size, value._names, depth)
+        memo[key] = make_like(value, entries, depth=depth)
     elif type(value) is Ragged and not value.values.requires_grad:
-        lengths = [deep_copy(level, memo) for level in value.lengths]
-        memo[key] = value._make(deep_copy(value.values, memo), lengths, value._names)
+        flat = value._flat
+        memo[key] = value._make(flat.values.clone(), [level.clone() for level in flat.levels], flat.names)
     else:
         return copy.deepcopy(value, memo)
     return memo[key]

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from keyedbatch._core import columns
-from keyedbatch._core.node import Node, copy_nodes, leaves_of, make, set_depth
+from keyedbatch._columns.nesting import fit
+from keyedbatch._core.node import Node, leaves_of, make, set_depth, set_state
+from keyedbatch._core.structure import copy_nodes
+from keyedbatch._interop.origins import Origin, RaggedContext, copy_columns, origin_of
 from keyedbatch._private import is_eager, pytree
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Names, Shape, as_names
@@ -28,12 +30,13 @@ class Context(NamedTuple):
     size: Shape | None
     # The position of each child container without data, and how many batch dimensions it has beyond ours.
     hollow: tuple[tuple[int, int], ...]
+    origin: Origin | None = None  # No part of the structure.
 
     def __eq__(self, other: object) -> bool:
         """Names may be missing on one side, since vmap drops them and jacrev then compares structures."""
         if not isinstance(other, Context) or not (self.names is None or other.names in (None, self.names)):
             return False
-        return self[:2] == other[:2] and self[3:] == other[3:]
+        return self[:2] == other[:2] and self[3:6] == other[3:6]
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -67,22 +70,25 @@ def _flatten(node: Node) -> tuple[list[Any], Any]:
     children: list[Any] = []
     others: list[tuple[int, Any]] = []
     hollow = []
-    features, sized = -1, False
+    features, sized, has_objects = -1, False, node._links is not None
     for value in dict.values(node):
         if isinstance(value, Tensor):
             if features < 0:
                 features = value.ndim - ndim
         elif isinstance(value, Node) and _is_hollow(value):
             hollow.append((len(children), value._ndim - ndim))
+            has_objects = True
         elif isinstance(value, (Node, Ragged)):
             features = len(value.batch_size) - ndim if features < 0 else features
         else:
             others.append((len(children) + len(others), value))
             sized = sized or (ndim > 0 and isinstance(value, list))
+            has_objects = has_objects or isinstance(value, list)
             continue
         children.append(value)
     size = tuple(node.batch_size) if sized or features < 0 else None
-    return children, Context(keys, features, node._names, tuple(others), size, tuple(hollow))
+    origin = origin_of(node) if has_objects else None
+    return children, Context(keys, features, node._names, tuple(others), size, tuple(hollow), origin)
 
 
 def _flatten_with_keys(node: Node) -> tuple[list[tuple[Any, Any]], Any]:
@@ -135,11 +141,11 @@ def _resized(node: Node, size: Shape) -> Node:
         key: _resized(value, (*size, *value.batch_size[node._ndim :])) if isinstance(value, Node) else value
         for key, value in dict.items(node)
     }
-    return make(node, entries, len(size), size, None, 0)
+    return make(node, entries, ndim=len(size), size=size, names=None, depth=0)
 
 
 def _unflatten(cls: type[Node], children: Any, context: Context) -> Node:
-    keys, features, names, others, old, hollow = context
+    keys, features, names, others, old, hollow, origin = context
     values = list(children)
     solid = [value for i, value in enumerate(values) if i not in dict(hollow)] if hollow else values
     size = old if features < 0 else _shared_size(solid, features)
@@ -152,27 +158,29 @@ def _unflatten(cls: type[Node], children: Any, context: Context) -> Node:
                 values[position] = value = copy_nodes(value) if value._depth else value
                 set_depth(value, 1)
     for position, value in others:
-        if isinstance(value, list) and size is not None:
-            if size != (old or ()):
-                raise _stale(keys[position], old or (), size)
-            value = columns.copy(value, len(size))
-        values.insert(position, value)
-    like: Any = cls
-    if size is not None:
-        names = names if names and len(names) == len(size) else None
-        return make(like, zip(keys, values), len(size), size if features < 0 else None, names, 0)  # type: ignore[no-any-return]
-    node = dict.__new__(cls)
-    dict.update(node, zip(keys, values))
-    foreign = _Foreign(())
-    foreign.context = context
-    node._ndim, node._size, node._names, node._depth, node._view = 0, foreign, None, 0, False
-    node._file = None
+        if isinstance(value, list) and size is not None and size != (old or ()):
+            raise _stale(keys[position], old or (), size)
+        is_bare_list = type(value) is list and size  # A structure that was stored as text has plain lists.
+        values.insert(position, fit(value, size or ()) if is_bare_list else value)
+    if size is None:
+        foreign = _Foreign(())
+        foreign.context = context
+        node = dict.__new__(cls)
+        dict.update(node, zip(keys, values))
+        set_state(node, ndim=0, size=foreign, names=None, depth=0)
+        return node
+    names = names if names and len(names) == len(size) else None
+    node = make(cls, zip(keys, values), ndim=len(size), size=size if features < 0 else None, names=names, depth=0)
+    if origin is not None:
+        origin.settle(node)
+    elif others or hollow:
+        copy_columns(node)
     return node
 
 
 def _dump(context: Any) -> str:
     # A list, because AOTInductor puts this text in a C++ raw string, which a closing parenthesis would end.
-    text = repr(list(context or ()))
+    text = repr(list(context[:6] if isinstance(context, Context) else context or ()))
     try:
         ast.literal_eval(text)
     except (ValueError, SyntaxError):
@@ -195,8 +203,11 @@ def register(cls: type[Node]) -> None:
 
 def _flatten_ragged(ragged: Ragged) -> tuple[list[Any], Any]:
     """The context is the names, spelt out so that they also give the number of batch dimensions."""
-    shaped = isinstance(ragged.lengths[0], Tensor)
-    return [ragged.values, ragged.lengths], tuple(ragged.names) if shaped else ragged._names
+    flat = ragged._flat
+    if not isinstance(flat.levels[0], Tensor):  # A `tree_map` has replaced it, as for `in_dims`.
+        return [flat.values, flat.levels], flat.names
+    names = tuple(ragged.names)
+    return [flat.values, flat.levels], RaggedContext.of(names, ragged) if is_eager() else names
 
 
 def _flatten_ragged_with_keys(ragged: Ragged) -> tuple[list[tuple[Any, Any]], Any]:
@@ -216,7 +227,8 @@ def _unflatten_ragged(children: Any, names: Any) -> Ragged:
             raise ValueError(
                 "a pytree transform altered the lengths of a Ragged; use apply(), or pass padded() to vmap"
             )
-        names = as_names(names, len(names))
+        view = names.view_for(values, levels) if isinstance(names, RaggedContext) and is_eager() else None
+        return Ragged._make(values, levels, as_names(names, len(names))) if view is None else view
     return Ragged._make(values, levels, names)
 
 

@@ -1,36 +1,27 @@
-"""Construction, and the methods of `dict`, validated and extended to paths."""
+"""The methods of `dict`, validated and extended to paths."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
-from torch.types import Device
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
-from keyedbatch._core.engine import map_values
-from keyedbatch._core.entry import Entry, as_dict, infer_size, leading_shapes, own_size, regroup, size_of_rank
-from keyedbatch._core.node import Node, copy_nodes, find, holder, make, put, remove
-from keyedbatch._moves import once
-from keyedbatch._rules.dims import Dim, Shape, as_int, as_names, as_size
-from keyedbatch._rules.errors import listed
+from keyedbatch._columns.column import Column
+from keyedbatch._core.entry import Entry
+from keyedbatch._core.fitting import regroup
+from keyedbatch._core.links import carry_links
+from keyedbatch._core.node import SHAPED, Node, find, holder, make
+from keyedbatch._core.structure import copy_nodes, put, remove
+from keyedbatch._core.values import as_dict, size_of_rank
+from keyedbatch._ops.construct import Construct, as_mapping
+from keyedbatch._rules import temporaries
+from keyedbatch._rules.dims import Dim, as_int
 from keyedbatch._rules.keys import Key, as_path, is_key
 
 _MISSING: Any = object()
-
-
-def _as_mapping(data: Any) -> Any:
-    if isinstance(data, (dict, Mapping)):
-        return data
-    if isinstance(data, (Tensor, str)):
-        raise ValueError(f"expected a mapping or (key, value) pairs, found a {type(data).__name__}; give it a key")
-    try:
-        pairs = data if hasattr(data, "keys") else list(data)
-        if isinstance(pairs, list) and pairs and isinstance(pairs[0], Mapping):
-            raise ValueError("found a sequence of mappings; kb.collate turns samples into a batch")
-        return dict(pairs)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"expected a mapping or (key, value) pairs: {error}") from None
 
 
 def store(node: Node, first: Any, second: Any = None) -> None:
@@ -47,72 +38,12 @@ def store(node: Node, first: Any, second: Any = None) -> None:
     except Exception:
         entry.undo()
         raise
+    if isinstance(first, Node) and first._links is not None and node._ndim == first._ndim:
+        carry_links(first, node)
 
 
-class Access(Node):
+class Access(Construct):
     __slots__ = ()
-
-    def __init__(
-        self,
-        data: Any = (),
-        /,
-        batch_size: Sequence[int] | int | None = None,
-        *,
-        batch_dims: int | None = None,
-        names: Sequence[str | None] | None = None,
-        device: Device = None,
-        **leaves: Any,
-    ) -> None:
-        if len(self):  # Dynamo in torch 2.11 takes any dict subclass for true.
-            raise ValueError("a container is initialised once; use update(), or build another")
-        size: Shape | None = None if batch_size is None else as_size(batch_size)
-        entries = data
-        if type(data) is not dict:
-            source = _as_mapping(data) if not isinstance(data, tuple) or data else {}
-            entries, own = as_dict(source), own_size(source)
-            if own is not None:
-                if size is None and (batch_dims is None or 0 <= batch_dims <= len(own)):
-                    size = own[:batch_dims]
-                if names is None and size is not None and size == own[: len(size)]:
-                    names = getattr(source, "names", [None] * len(own))[: len(size)]
-        merged = ({**entries, **leaves} if len(entries) else leaves) if leaves else entries
-        if size is None:
-            size = infer_size(merged, self._rank) if batch_dims is None else size_of_rank(merged, as_int(batch_dims))
-        elif batch_dims is not None and batch_dims != len(size):
-            raise ValueError(f"batch_size {tuple(size)} does not have batch_dims={batch_dims}; pass only one of them")
-
-        cls, entry = type(self), Entry(self)
-        try:
-            if isinstance(entries, Node):
-                copied = regroup(entries, size)
-                copied.names = copied.names if names is None else names
-                self._become(copied)
-                for key, value in leaves.items():
-                    entry.assign(self, (key,), value)
-            else:
-                entry.fill(self, merged, size, None if names is None else as_names(names, len(size)), 0)
-            for field in cls._fields:
-                if not dict.__contains__(self, field):
-                    raise KeyError(f"{type(self).__name__} requires key {field!r}; found {listed(map(repr, self))}")
-            if device is not None:
-                target = torch.device(device)
-                moved = map_values(self, once(lambda tensor: tensor.to(target)))
-                entry.stored.clear()
-                entry.undo()  # The given children are replaced by moved ones, so they are free again.
-                for key, value in dict.items(moved):
-                    put(self, key, value)
-        except Exception:
-            entry.undo()
-            raise
-        # Without any shape to go by, the class keeps its rank for the next rebuild.
-        if cls is not cls._classes[len(size)] and (size or leading_shapes(self, 1)):
-            self._class = cls._classes[len(size)]
-
-    def _become(self, other: Node) -> None:
-        """Take over the contents of a container that nobody else holds."""
-        dict.update(self, dict.items(other))
-        self._ndim, self._size, self._names, self._depth = other._ndim, other._size, other._names, 0
-        self._view, self._file = other._view, None
 
     @overload
     def size(self, dim: None = None) -> torch.Size: ...
@@ -148,6 +79,27 @@ class Access(Node):
             if not name.startswith("_") and dict.__contains__(self, name):
                 return dict.__getitem__(self, name)
             raise AttributeError(f"{type(self).__name__} has no attribute or key {name!r}")
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name == "names":  # Dynamo in torch 2.11 would skip a property's setter below.
+                self._name_dims(value)
+            elif name[0] == "_" or not self._is_key_attribute(name, value):
+                object.__setattr__(self, name, value)
+            elif dict.__getitem__(self, name) is not value:
+                may_be_lost = not is_dynamo_compiling() and sys.getrefcount(self) <= temporaries.IN_ATTRIBUTE
+                if may_be_lost and temporaries.is_lost(self, statement="STORE_ATTR"):
+                    raise temporaries.lost_key(name)
+                self._set(name, value)
+
+    def _is_key_attribute(self, name: str, value: object) -> bool:
+        """Whether assigning this attribute sets a key. A subclass's instances can have others, but not with rows."""
+        if hasattr(type(self), name):
+            return name in self._fields and dict.__contains__(self, name)
+        if not dict.__contains__(self, name) and isinstance(value, (*SHAPED, Column)):
+            raise AttributeError(
+                f"there is no key {name!r}, and an attribute would not follow its rows; add it as b[{name!r}] = value"
+            )
+        return dict.__contains__(self, name)
 
     def __contains__(self, key: object) -> bool:
         if isinstance(key, tuple):
@@ -199,7 +151,9 @@ class Access(Node):
         >>> list(b.flatten_keys())
         ['next.obs', 'next.done', 'reward']
         """
-        store(self, _as_mapping(data), leaves)
+        if not is_dynamo_compiling() and sys.getrefcount(self) <= temporaries.IN_METHOD and temporaries.is_lost(self):
+            raise temporaries.lost_key(next(iter({**as_mapping(data), **leaves}), "..."))
+        store(self, as_mapping(data), leaves)
 
     @classmethod
     def fromkeys(cls, keys: Iterable[Key], value: Any = None) -> Self:  # type: ignore[override]
@@ -225,8 +179,10 @@ class Access(Node):
         kept = {key: None if key in self else value for key, value in as_dict(other).items()}
         result = self._plain(kept, self.batch_size, names=self._names)  # type: ignore[call-overload]
         store(result, self)
-        return make(self, dict.items(result), self._ndim, result._size, self._names, 0, self._view)
+        merged = make(self, dict.items(result), ndim=self._ndim, size=result._size, names=self._names, depth=0)
+        carry_links(result, merged)
+        return merged
 
     def __ior__(self, other: Any) -> Self:  # type: ignore[override, misc]
-        self.update(other)
+        store(self, as_mapping(other))
         return self

@@ -8,16 +8,18 @@ from torch import Tensor
 from torch.types import Device
 from typing_extensions import Self
 
-from keyedbatch._core.engine import map_tensors, map_values
-from keyedbatch._core.node import copy_nodes, leaves_of, tensors_of
-from keyedbatch._core.writes import write_rows
-from keyedbatch._moves import Casts, Move, once, suits
+from keyedbatch._core import casts
+from keyedbatch._core.engine import map_tensors
+from keyedbatch._core.node import leaves_of, tensors_of
+from keyedbatch._core.shared_memory import share_memory
+from keyedbatch._core.structure import copy_nodes
+from keyedbatch._moves import Casts, Move, suits
 from keyedbatch._ops.apply import Apply
-from keyedbatch._packing.mapping import writable_file_of
 from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._rules.dims import as_size, spread
 from keyedbatch._rules.dtypes import is_inexact
 from keyedbatch._rules.errors import locate
+from keyedbatch._writes.rows import write_rows
 
 
 def _grad(leaf: Tensor | Ragged) -> Tensor | Ragged | None:
@@ -32,22 +34,24 @@ class Cast(Casts, Apply):
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move or cast the tensors, with the arguments of `Tensor.to`. A floating dtype touches floating leaves only.
 
+        If nothing changes, the result shares every leaf. Otherwise it shares none.
+
         >>> b = BatchedDict(x=[0.5], ids=[257]).to("cpu", torch.bfloat16)
         >>> b["x"].dtype, b["ids"]
         (torch.bfloat16, tensor([257]))
         """
-        move = Move(args, kwargs, spare_integers=True).for_all(tensors_of(self))
-        return copy_nodes(self) if move is None else map_values(self, move)
+        return casts.move(self, Move(args, kwargs, spare_integers=True))
 
     def pin_memory(self) -> Self:
         """Copy into pinned memory. `DataLoader(pin_memory=True)` calls this."""
-        return self.apply(once(lambda leaf: leaf.pin_memory()))
+        return casts.pin(self)
 
     def share_memory_(self) -> Self:
-        """Move the tensors to shared memory, so that other processes see writes to them."""
-        for tensor in tensors_of(self):
-            if writable_file_of(tensor) is None:
-                tensor.share_memory_()
+        """Move the tensors to shared memory, so that other processes see writes to them.
+
+        They cannot share columns, or the lengths of a `Ragged`, so writes that would change those are then refused.
+        """
+        share_memory(self)
         return self
 
     def record_stream(self, stream: torch.Stream) -> Self:
@@ -59,22 +63,25 @@ class Cast(Casts, Apply):
 
     def contiguous(self, memory_format: torch.memory_format | None = None) -> Self:
         """Make every tensor contiguous, in `memory_format` where its rank suits that."""
-        if memory_format is None:
-            done = all(map(Tensor.is_contiguous, tensors_of(self)))
-            return copy_nodes(self) if done else map_values(self, Tensor.contiguous)
-        return map_values(
-            self, lambda t: t.contiguous(memory_format=memory_format) if suits(memory_format, t) else t.contiguous()
-        )
+
+        def format_of(tensor: Tensor) -> torch.memory_format:
+            return (
+                memory_format if memory_format is not None and suits(memory_format, tensor) else torch.contiguous_format
+            )
+
+        if all([tensor.is_contiguous(memory_format=format_of(tensor)) for tensor in tensors_of(self)]):
+            return copy_nodes(self)
+        return casts.convert(self, lambda tensor: tensor.clone(memory_format=format_of(tensor)))
 
     def clone(self, *, memory_format: torch.memory_format | None = None) -> Self:
-        """Copy all tensors and columns."""
-        return (
-            map_values(self, torch.clone) if memory_format is None else self.to(copy=True, memory_format=memory_format)
-        )
+        """Copy all tensors and columns, with the lists, dicts and arrays that a column's items are made of."""
+        if memory_format is None:
+            return casts.clone(self)
+        return casts.clone(self, Move((), {"copy": True, "memory_format": memory_format}, spare_integers=True))
 
     def detach(self) -> Self:
         """The same data, outside autograd."""
-        return map_values(self, Tensor.detach, views=True)
+        return casts.detach(self)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set `requires_grad` on the floating leaves.
@@ -107,7 +114,7 @@ class Cast(Casts, Apply):
 
     def copy_(self, src: Mapping[str, Any], non_blocking: bool = False) -> Self:
         """Write the values of `src`, which has the same keys, into the existing leaves."""
-        write_rows(self, (), src, non_blocking)
+        write_rows(self, (), src, non_blocking=non_blocking)
         return self
 
     def fill_(self, value: complex) -> Self:
@@ -124,7 +131,7 @@ class Cast(Casts, Apply):
 
         def new(leaf: Tensor | Ragged) -> Any:
             if isinstance(leaf, Ragged):
-                return leaf._blank(ndim, size).to(device=device)
+                return Ragged._settled(leaf._flat.lowered(ndim).blank(size)).to(device=device)
             where = leaf.device if device is None else device
             return make((*size, *leaf.shape[ndim:]), dtype=leaf.dtype, device=where)
 

@@ -8,42 +8,56 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from keyedbatch._core.bulk import are_apart, pair_up, plain_kinds
-from keyedbatch._core.engine import JoinFn, describe, fan_rows, zip_rows
-from keyedbatch._core.node import Node, nodes_of
-from keyedbatch._core.writes import write_out
+from keyedbatch._core.engine import fan_rows
+from keyedbatch._core.node import Node, leaves_of
+from keyedbatch._core.pairs import JoinFn, describe, zip_rows
 from keyedbatch._private import is_eager
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Dim, as_int
+from keyedbatch._writes.rows import LARGE_BYTES, RowPlan, check_out
 
 Joinable = TypeVar("Joinable", bound=Node | Ragged)
 
 
-def _names(node: Node) -> list[Any]:
-    return [child._names for child in nodes_of(node)]
+def _join(nodes: Sequence[Any], dim: int, *, stack: bool) -> Any:
+    join = torch.stack if stack else torch.cat
+    fn: JoinFn = (lambda group: join(group, dim)) if dim else join
+    if stack:
+        return zip_rows(nodes, fn, shift=1, origin=(*range(dim), None) if dim else (None,), along=dim)
+    return zip_rows(nodes, fn, along=dim)
 
 
-def _join_into(out: Any, nodes: Sequence[Any], join: Any, dim: int, added: int) -> bool:
-    """Join plain leaves straight into those of `out`."""
-    if not (is_eager() and isinstance(out, Node) and dim < out._ndim):
-        return False
-    sources: list[Tensor] = []
-    rest: list[Any] = []
-    whole, sizes, names = tuple(out.batch_size), [], _names(nodes[0])
-    for node in nodes:
-        targets: list[Tensor] = []
-        if not isinstance(node, Node) or node._ndim + added != out._ndim:
-            return False
-        if not pair_up(out, node, targets, sources, rest) or rest or _names(node) != names:
-            return False
-        sizes.append(whole[:dim] + (() if added else (node.batch_size[dim],)) + whole[dim + 1 :])
-    if (len(nodes) if added else sum([size[dim] for size in sizes])) != whole[dim]:
-        return False
-    if not (plain_kinds(targets, sources, tuple(sizes), len(whole)) and are_apart(targets, sources)):
-        return False
-    for number, target in enumerate(targets):
-        join(sources[number :: len(targets)], dim, out=target)
-    return True
+def _slots(target: Tensor, parts: list[Any], dim: int, *, stack: bool) -> list[Tensor] | None:
+    """The views of `target` that joining `parts` would fill, if they fit."""
+    if dim >= target.ndim or not all([isinstance(part, Tensor) and part.ndim + stack == target.ndim for part in parts]):
+        return None
+    lengths = [1 if stack else part.shape[dim] for part in parts]
+    if sum(lengths) != target.shape[dim]:
+        return None
+    starts = itertools.accumulate(lengths, initial=0)
+    slots = [target.select(dim, at) if stack else target.narrow(dim, at, n) for at, n in zip(starts, lengths)]
+    return slots if all([slot.shape == part.shape for slot, part in zip(slots, parts)]) else None
+
+
+def _join_into(out: Any, nodes: Sequence[Any], dim: int, *, stack: bool) -> Any:
+    """Small leaves are joined and then copied. Large ones are copied part by part, so that memory stays flat."""
+    large = {}
+    if is_eager() and all([isinstance(node, Node) for node in (out, *nodes)]):
+        for path, leaf in leaves_of(out):
+            if isinstance(leaf, Tensor) and leaf.numel() * leaf.itemsize > LARGE_BYTES:
+                parts = [node.get(path) for node in nodes]
+                slots = _slots(leaf, parts, dim, stack=stack)
+                if slots is not None:
+                    large[path] = list(zip(slots, parts))
+    small_out, *small = [node.exclude(list(large)) for node in (out, *nodes)] if large else [out, *nodes]
+    result = _join(small, dim, stack=stack)
+    check_out(result, small_out)
+    plan = RowPlan(out, out.batch_size)
+    plan.add(small_out, result)
+    for path, pairs in large.items():
+        plan.add_parts(path, out[path], pairs)
+    plan.checked().commit()
+    return out
 
 
 def _operands(tensors: Any, out: Any) -> Any:
@@ -68,10 +82,9 @@ def cat(tensors: Sequence[Joinable], dim: Dim = 0, *, out: Joinable | None = Non
     if isinstance(nodes[0], Ragged):
         return Ragged.cat(nodes, dim)  # type: ignore[return-value]
     position = nodes[0]._dim(dim)
-    if out is not None and _join_into(out, nodes, torch.cat, position, 0):
-        return out
-    result = zip_rows(nodes, (lambda group: torch.cat(group, position)) if position else torch.cat, 0, (), position)
-    return result if out is None else write_out(result, out)  # type: ignore[no-any-return]
+    if out is None:
+        return _join(nodes, position, stack=False)  # type: ignore[no-any-return]
+    return _join_into(out, nodes, position, stack=False)  # type: ignore[no-any-return]
 
 
 def stack(tensors: Sequence[Joinable], dim: Dim = 0, *, out: Joinable | None = None) -> Joinable:
@@ -85,11 +98,9 @@ def stack(tensors: Sequence[Joinable], dim: Dim = 0, *, out: Joinable | None = N
     if isinstance(nodes[0], Ragged):
         return Ragged.stack(nodes, dim)  # type: ignore[return-value]
     position = nodes[0]._dim(dim, 1)
-    if out is not None and _join_into(out, nodes, torch.stack, position, 1):
-        return out
-    fn: JoinFn = (lambda group: torch.stack(group, position)) if position else torch.stack
-    result = zip_rows(nodes, fn, 1, (*range(position), None) if position else (None,), position)
-    return result if out is None else write_out(result, out)  # type: ignore[no-any-return]
+    if out is None:
+        return _join(nodes, position, stack=True)  # type: ignore[no-any-return]
+    return _join_into(out, nodes, position, stack=True)  # type: ignore[no-any-return]
 
 
 class Combine(Node):
@@ -100,9 +111,9 @@ class Combine(Node):
         for size in sizes:
             picks.append(slice(start, start + size))
             start += size
-        return tuple(fan_rows(self, lambda t: t.split_with_sizes(sizes, dim), picks, dim, 0))
+        return tuple(fan_rows(self, lambda t: t.split_with_sizes(sizes, dim), picks, dim=dim))
 
-    def split(self, split_size: int | Sequence[int], dim: Dim = 0) -> tuple[Self, ...]:
+    def split(self, split_size: int | Sequence[int] | Tensor, dim: Dim = 0) -> tuple[Self, ...]:
         """Views of `split_size` rows each along `dim`, or of the listed sizes.
 
         >>> [part["x"].tolist() for part in BatchedDict(x=range(5)).split(2)]
@@ -110,6 +121,8 @@ class Combine(Node):
         """
         position = self._dim(dim)
         rows = self.batch_size[position]
+        if getattr(split_size, "ndim", 0):
+            split_size = split_size.tolist()  # type: ignore[union-attr]
         if isinstance(split_size, (list, tuple)):
             sizes = [as_int(size) for size in split_size]
             if sum(sizes) != rows or any([size < 0 for size in sizes]):
@@ -137,7 +150,7 @@ class Combine(Node):
         if isinstance(cuts, Sequence):
             indices = [as_int(cut) for cut in cuts]
             picks = [slice(start, stop) for start, stop in itertools.pairwise([0, *indices, None])]
-            return tuple(fan_rows(self, lambda t: t.tensor_split(indices, position), picks, position, 0))
+            return tuple(fan_rows(self, lambda t: t.tensor_split(indices, position), picks, dim=position))
         rows, sections = self.batch_size[position], as_int(cuts)
         if sections < 1:
             raise ValueError(f"the number of sections must be positive, found {sections}")
@@ -150,4 +163,6 @@ class Combine(Node):
         ['a', 'b']
         """
         position = self._dim(dim)
-        return tuple(fan_rows(self, lambda t: t.unbind(position), range(self.batch_size[position]), position, -1))
+        return tuple(
+            fan_rows(self, lambda t: t.unbind(position), range(self.batch_size[position]), dim=position, shift=-1)
+        )

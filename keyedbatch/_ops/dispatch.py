@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from keyedbatch._core.elementwise import pointwise
 from keyedbatch._core.node import Node
-from keyedbatch._core.writes import write_out
 from keyedbatch._ops.combine import cat, stack
 from keyedbatch._ops.index import where
 from keyedbatch._ops.maths import Maths
 from keyedbatch._pointwise import FUNCTIONS, Function, dispatch_pointwise
 from keyedbatch._private import CHECKPOINT, name_of
+from keyedbatch._writes.rows import write_out
 
 _SAME_NAME = """
     index_select narrow masked_select masked_fill split chunk tensor_split unbind gather scatter take_along_dim
@@ -46,7 +45,7 @@ def dispatch(
             if name in METHODS:
                 return getattr(args[0], METHODS[name])(*args[1:])
             if name in FUNCTIONS and name != "eq" and name != "ne":
-                return pointwise(args[0], func, args, {})
+                return args[0]._pointwise(func, args, {})  # type: ignore[attr-defined]
         kwargs = {}
     elif name != CHECKPOINT:
         own = _ARGUMENTS_OF.get(name, {})
@@ -57,8 +56,9 @@ def dispatch(
         return cat(*args, **kwargs)
     if name == "stack":
         return stack(*args, **kwargs)
-    if name == "where" and len(args) + len(kwargs) == 3 and "out" not in kwargs:
-        return where(*args, **kwargs)
+    if name == "where" and len(args) + len(kwargs) == 3 + ("out" in kwargs):
+        out = kwargs.pop("out", None)
+        return where(*args, **kwargs) if out is None else write_out(where(*args, **kwargs), out)
     if name in METHODS:
         if not args and "input" in kwargs:
             args = (kwargs.pop("input"),)

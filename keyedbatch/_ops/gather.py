@@ -6,16 +6,18 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from keyedbatch._core.elementwise import expand
-from keyedbatch._core.engine import TensorFn, follow, map_rows, stand_in, zip_rows
-from keyedbatch._core.node import Node, keys_are_fixed, nodes_of, tensors_of
+from keyedbatch._core.engine import TensorFn, map_rows, move_rows, stand_in
+from keyedbatch._core.node import Node, data_of, nodes_of
+from keyedbatch._core.operands import expand
+from keyedbatch._core.pairs import zip_rows
+from keyedbatch._core.structure import check_keys_can_change
 from keyedbatch._core.take import flat_rows, row_taker
-from keyedbatch._core.writes import write_out
 from keyedbatch._ops.index import Index
 from keyedbatch._private import is_readable
 from keyedbatch._rules.dims import Dim, Shape, broadcast, widen
 from keyedbatch._rules.dtypes import take_any_dtype
 from keyedbatch._rules.indices import in_range, row_numbers
+from keyedbatch._writes.rows import write_out
 
 _FEW_ELEMENTS = 2048
 
@@ -56,12 +58,11 @@ class Gather(Index):
         size = self._check_index(position, index)
 
         taker = _gatherer(index, position, size)
-        pick = index if len(size) == 1 and is_readable(index) else None
-        if pick is not None or inplace:
+        if inplace:
             self._check_range(index, position)
         if not inplace:
             try:
-                result = map_rows(self, taker, 0, (), pick, index.device)
+                result = map_rows(self, taker, device=index.device)
             except (RuntimeError, IndexError):
                 self._check_range(index, position)
                 raise
@@ -72,21 +73,20 @@ class Gather(Index):
             raise ValueError(
                 "a nested container cannot change its batch size in place; gather its parent, or a copy() of it"
             )
-        self._swap_leaves(taker, pick, index)
+        self._swap_leaves(taker, index)
         return self
 
-    def _swap_leaves(self, fn: TensorFn, pick: Tensor | None, index: Tensor) -> None:
-        if any([t.device != index.device or t.layout is not torch.strided for t in tensors_of(self)]):
+    def _swap_leaves(self, fn: TensorFn, index: Tensor) -> None:
+        if any([t.device != index.device or t.layout is not torch.strided for t in data_of(self)]):
             raise ValueError(f"gathering in place needs dense tensors on {index.device}, like the index; move them")
         # Everything that can be refused, or that reads the old batch size, comes before the first swap.
         nodes = nodes_of(self)
         for node in nodes:
-            if node._file is not None:
-                raise keys_are_fixed(node)
+            check_keys_can_change(node)
         sizes = [None if node._size is None else fn(stand_in(node._size, index.device)).shape for node in nodes]
         others = [
             {
-                k: follow(node, v, fn, pick, index.device)
+                k: move_rows(v, node.batch_size, fn, device=index.device)
                 for k, v in dict.items(node)
                 if not isinstance(v, (Tensor, Node))
             }
@@ -108,8 +108,7 @@ class Gather(Index):
         """
         indices = self._index(indices)
         if dim is None:
-            ndim = self._ndim
-            flat = map_rows(self, lambda t: t.flatten(0, ndim - 1) if ndim else t.unsqueeze(0), 1 - ndim, (None,))
+            flat: Self = self.flatten()  # type: ignore[attr-defined]
             return flat.gather(0, indices.reshape(-1))
         position, size, ndim = self._dim(dim), self.batch_size, indices.ndim
         if not position < ndim <= len(size):

@@ -1,24 +1,39 @@
 """Reading and writing rows."""
 
+import sys
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any, NoReturn, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
-from keyedbatch._core.elementwise import align, pointwise
-from keyedbatch._core.engine import map_rows, zip_rows
-from keyedbatch._core.node import Node, holder, no_batch
+from keyedbatch._columns.items import same
+from keyedbatch._core.elementwise import pass_through, pointwise
+from keyedbatch._core.engine import map_rows
+from keyedbatch._core.node import SHAPED, Node, holder, no_batch
+from keyedbatch._core.operands import align
+from keyedbatch._core.pairs import draw_items, zip_rows
 from keyedbatch._core.take import flat_rows, row_taker
-from keyedbatch._core.writes import write_rows
 from keyedbatch._ops.access import Access
 from keyedbatch._private import is_readable
+from keyedbatch._rules import temporaries
 from keyedbatch._rules.dims import Dim, as_int, widen
 from keyedbatch._rules.dtypes import NUMBERS, cast, fill_value
 from keyedbatch._rules.errors import missing_key
-from keyedbatch._rules.indices import as_index_tensor, check_mask, getter, in_range, resolve_index
-from keyedbatch._rules.keys import is_key
+from keyedbatch._rules.indices import (
+    as_index_tensor,
+    check_mask,
+    device_of,
+    getter,
+    in_range,
+    makes_views,
+    resolve_index,
+)
+from keyedbatch._rules.keys import as_path, is_key
+from keyedbatch._writes.rows import write_rows
 
 _ALL = slice(None)
 
@@ -51,9 +66,9 @@ class Index(Access):
             except KeyError:
                 raise missing_key((index,), self) from None
         if kind is int and self._ndim:
-            return map_rows(self, itemgetter(index), -1, (), index)
+            return map_rows(self, itemgetter(index), shift=-1, views=True, pick=index)
         if kind is slice and self._ndim:
-            return map_rows(self, getter(index), 0, (), index)
+            return map_rows(self, getter(index), views=True, pick=index)
         if kind is list:
             index = as_index_tensor(index)
         if isinstance(index, Tensor):
@@ -62,11 +77,11 @@ class Index(Access):
                     return self._masked(index)
                 if index.dtype is torch.long and index.ndim == 1:
                     try:
-                        return map_rows(self, row_taker(index, 1, itemgetter(index)), 0, (), index)
+                        return map_rows(self, row_taker(index, 1, itemgetter(index)))
                     except (IndexError, RuntimeError):  # A negative index, or an error that is worded better below.
                         pass
         elif is_key(index):
-            path = index if isinstance(index, tuple) else (index,)
+            path = as_path(index)
             return dict.__getitem__(holder(self, path), path[-1])
         return self._indexed(index)
 
@@ -75,9 +90,9 @@ class Index(Access):
         check_mask(mask, self.batch_size[:ndim])
         if ndim == 1:
             rows = mask.nonzero().view(-1)
-            return map_rows(self, row_taker(rows, 1, itemgetter(rows)), 0, (), rows)
+            return map_rows(self, row_taker(rows, 1, itemgetter(rows)))
         taker = row_taker(mask.reshape(-1).nonzero().view(-1), ndim, itemgetter(mask))
-        return map_rows(self, taker, 1 - ndim, (None,))
+        return map_rows(self, taker, shift=1 - ndim, origin=(None,))
 
     def _resolve(self, index: Any) -> tuple[tuple[Any, ...], Any]:
         try:
@@ -98,8 +113,8 @@ class Index(Access):
                     fn = row_taker(flat_rows(items, size), len(items), fn)
                 except RuntimeError:
                     raise IndexError(f"index shapes {[tuple(item.shape) for item in items]} do not broadcast") from None
-        devices = [item.device for item in tensors if not item.is_cpu]
-        return map_rows(self, fn, len(origin) - self._ndim, origin, None, devices[0] if devices else None)
+        shift = len(origin) - self._ndim
+        return map_rows(self, fn, shift=shift, origin=origin, views=makes_views(items), device=device_of(items))
 
     def __setitem__(self, index: Any, value: Any, /) -> None:
         """Store a value at a key or path, or write rows in place from a mapping with the same keys, or a number.
@@ -112,13 +127,17 @@ class Index(Access):
         {'x': tensor([ 7., -1., -1.]), 'id': ['z', 'b', 'c'], 'y': tensor([ 1, -1, -1])}
         """
         kind = type(index)
-        if kind is str:
-            self._set(index, value)
-        elif ((kind is int or kind is slice) and self._ndim) or (
-            kind is Tensor and index.dtype is torch.long and self._ndim
-        ):
+        if self._ndim and (kind is int or kind is slice or (kind is Tensor and index.dtype is torch.long)):
             write_rows(self, index, value)
-        elif is_key(index):
+        elif kind is str or is_key(index):
+            may_be_lost = not is_dynamo_compiling() and sys.getrefcount(self) <= temporaries.IN_ITEM
+            # `b[0]["x"] += 1` changes the leaf in place, and then assigns that same leaf.
+            if (
+                may_be_lost
+                and temporaries.is_lost(self, statement="STORE_SUBSCR")
+                and self.get(index, self) is not value
+            ):
+                raise temporaries.lost_key(index)
             self._set(index, value)
         else:
             items, _ = self._resolve(index)
@@ -136,8 +155,7 @@ class Index(Access):
                 f"expected a 1-D index of integers, found {index.dtype} {tuple(index.shape)}; use b[index]"
             )
         self._check_range(index, position)
-        pick = index if is_readable(index) and position == 0 and index.ndim else None
-        return map_rows(self, lambda t: t.index_select(position, index), 0, (), pick, index.device)
+        return map_rows(self, lambda t: t.index_select(position, index), device=index.device)
 
     def _check_range(self, index: Tensor, dim: int) -> None:
         length = self.batch_size[dim]
@@ -154,7 +172,7 @@ class Index(Access):
             raise IndexError(f"start {start} and length {length} are out of range for dim {position}, of size {rows}")
         pick = slice(first, first + length)
         index = (_ALL,) * position + (pick,) if position else pick
-        return map_rows(self, getter(index), 0, (), None if position else pick)
+        return map_rows(self, getter(index), views=True, pick=None if position else pick)
 
     def masked_select(self, mask: Tensor) -> Self:
         """The rows where `mask`, broadcast against the batch size, is True, in one batch dimension."""
@@ -214,7 +232,17 @@ def where(condition: Any, input: Any, other: Any) -> Any:
             a = _like(a, b)
         return torch.where(mask, a, b)
 
-    return pointwise(lead, select, (input, other, condition), {})
+    return pointwise(lead, select, (input, other, condition), {}, objects=_choose_items)
+
+
+def _choose_items(node: Node, group: Sequence[Any]) -> Any:
+    """Where comparing two columns gave a mask, that chooses between their items."""
+    if len(group) < 3 or isinstance(group[0], SHAPED) or isinstance(group[1], SHAPED) or same(group[0], group[1]):
+        return pass_through(node, group)
+    mask, size = group[2], node.batch_size
+    if not (isinstance(mask, Tensor) and mask.dtype is torch.bool and mask.shape == size):
+        return pass_through(node, group)
+    return draw_items(group[:2], [size, size], lambda rows: torch.where(mask, rows[0], rows[1]), mask.device)
 
 
 def _like(number: Any, tensor: Tensor) -> Tensor:

@@ -6,21 +6,12 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import Self
 
-from keyedbatch._core import columns
+from keyedbatch._columns.items import as_lists
+from keyedbatch._columns.nesting import items_of, nest
 from keyedbatch._core.entry import Entry
-from keyedbatch._core.node import (
-    N,
-    Node,
-    copied_entries,
-    copy_nodes,
-    find,
-    has_shape,
-    holder,
-    leaves_of,
-    make,
-    put,
-    with_keys,
-)
+from keyedbatch._core.links import carry_link
+from keyedbatch._core.node import N, Node, find, has_shape, holder, leaves_of, make
+from keyedbatch._core.structure import copied_entries, copy_nodes, with_keys
 from keyedbatch._ops.access import store
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.errors import MAX_DEPTH, locate, show, too_deep
@@ -43,7 +34,7 @@ def _chosen(node: Node, keys: tuple[Any, ...], strict: bool) -> dict[str, Any]:
 
 
 def _copy(value: Any, depth: int) -> Any:
-    return copy_nodes(value, depth) if isinstance(value, Node) else value
+    return copy_nodes(value, depth=depth) if isinstance(value, Node) else value
 
 
 def _select(node: N, tree: dict[str, Any], depth: int) -> N:
@@ -51,37 +42,33 @@ def _select(node: N, tree: dict[str, Any], depth: int) -> N:
     for key, branch in tree.items():
         value = dict.__getitem__(node, key)
         entries[key] = _copy(value, depth + 1) if branch is None else _select(value, branch, depth + 1)
-    return with_keys(node, entries, depth)
+    return with_keys(node, entries, depth=depth)
 
 
 def _exclude(node: N, tree: dict[str, Any], depth: int) -> N:
-    entries = copied_entries(node, depth, spare=tree)
+    entries = copied_entries(node, depth=depth, spare=tree)
     for key, branch in tree.items():
         if branch is None:
             del entries[key]
         else:
             entries[key] = _exclude(entries[key], branch, depth + 1)
-    return with_keys(node, entries, depth)
+    return with_keys(node, entries, depth=depth)
 
 
-def _flatten(node: Node, ndim: int, prefix: str, sep: str, entries: dict[str, Any]) -> bool:
-    """Add the leaves to `entries`, and return whether they make a view with columns of its own."""
-    view = node._view
+def _flatten(node: Node, prefix: str, sep: str, entries: dict[str, Any], linked: list[tuple[Node, str, str]]) -> None:
+    """Add the leaves to `entries`. `linked` gets the container, key and new key of those that may have a link."""
     for key, value in dict.items(node):
         name = prefix + key
-        if type(value) is not Tensor:
-            if isinstance(value, Node) and len(value):  # An empty container stays, since it would otherwise vanish.
-                view = _flatten(value, ndim, name + sep, sep, entries) or view
+        if isinstance(value, Node):
+            if len(value):
+                _flatten(value, name + sep, sep, entries, linked)
                 continue
-            if (
-                isinstance(value, (list, Ragged)) and node._ndim > ndim
-            ):  # Writes to rows of another rank would break it.
-                view, value = True, columns.copy(value, node._ndim) if isinstance(value, list) else value
-            value = _copy(value, 1)
+            value = copy_nodes(value, depth=1)  # An empty container stays, since it would otherwise vanish.
         if name in entries:
             raise ValueError(f"two keys would both become {name!r}; rename one, or use another sep")
         entries[name] = value
-    return view
+        if node._links is not None:
+            linked.append((node, key, name))
 
 
 def _unflatten(node: N, sep: str, depth: int) -> N:
@@ -95,9 +82,7 @@ def _unflatten(node: N, sep: str, depth: int) -> N:
             entries.setdefault(head, None)
             groups.setdefault(head, {})[rest] = value
         else:
-            entries[key] = (
-                _unflatten(value, sep, depth + 1) if type(value) is not Tensor and isinstance(value, Node) else value
-            )
+            entries[key] = _unflatten(value, sep, depth + 1) if isinstance(value, Node) else value
     for head, group in groups.items():
         if dict.__contains__(node, head):  # The keys join a container that is already there.
             child = dict.__getitem__(node, head)
@@ -106,42 +91,42 @@ def _unflatten(node: N, sep: str, depth: int) -> N:
             child = child | {key: _copy(value, 0) for key, value in group.items()}
         else:
             size = None if has_shape(group) else node.batch_size
-            plain: Any = node._plain
-            child = make(plain, group, node._ndim, size, node._names, 0, node._view)
+            child = make(node._plain, group, ndim=node._ndim, size=size, names=node._names, depth=0)
+        for key in group if node._links is not None else ():
+            carry_link(node, head + sep + key, child, key)
         entries[head] = _unflatten(child, sep, depth + 1)
-    return with_keys(node, entries, depth)
+    return with_keys(node, entries, depth=depth)
 
 
-def _rename(node: N, moves: dict[Path, Path], depth: int, path: Path = ()) -> N:
-    """Rename keys that stay in their container, which keeps their order."""
-    here = {source[-1]: target[-1] for source, target in moves.items() if source[:-1] == path}
+def _rename(node: N, moves: dict[Path, dict[str, str]], path: Path) -> N:
+    """Rename keys that stay in their container, which keeps their order. `moves` has them by that one's path."""
+    here = moves.get(path, {})
     entries: dict[str, Any] = {}
     for key, value in dict.items(node):
         new = here.get(key, key)
         if new in entries:
             raise ValueError(f"two keys would both become {show((*path, new))}; exclude() one first")
-        nested = type(value) is not Tensor and isinstance(value, Node)
-        entries[new] = _rename(value, moves, depth + 1, (*path, key)) if nested else value
-    return with_keys(node, entries, depth)
+        entries[new] = _rename(value, moves, (*path, key)) if isinstance(value, Node) else value
+    return with_keys(node, entries, depth=len(path), renamed=here)
 
 
 def _to_dict(node: Node, convert: Callable[[Any], Any] | None) -> dict[str, Any]:
     result: dict[str, Any] = {}
     try:
         for key, value in dict.items(node):
-            if type(value) is not Tensor and isinstance(value, Node):
+            if isinstance(value, Node):
                 result[key] = _to_dict(value, convert)
             else:
                 result[key] = value if convert is None else convert(value)
     except Exception as error:
-        raise locate(error, key) from None
+        raise locate(error, key) from error.__cause__
     return result
 
 
 def _as_numpy(leaf: Any) -> Any:
     if isinstance(leaf, Ragged):
-        return leaf._nested(leaf.values.numpy(force=True))
-    return leaf.numpy(force=True) if isinstance(leaf, Tensor) else leaf
+        return leaf._nested(lambda values: values.numpy(force=True))
+    return leaf.numpy(force=True) if isinstance(leaf, Tensor) else as_lists(leaf)
 
 
 class Keys(Node):
@@ -174,7 +159,11 @@ class Keys(Node):
             if any([source[:length] in moves for length in range(1, len(source))]):
                 raise ValueError(f"{show(source)} lies inside another renamed key; rename them in two steps")
         away = [source for source, target in moves.items() if source[:-1] != target[:-1]]
-        result = _rename(_exclude(self, _chosen(self, (away,), True), 0) if away else self, moves, 0)
+        staying: dict[Path, dict[str, str]] = {}
+        for source, target in moves.items():
+            if source[:-1] == target[:-1]:
+                staying.setdefault(source[:-1], {})[source[-1]] = target[-1]
+        result = _rename(_exclude(self, _chosen(self, (away,), True), 0) if away else self, staying, ())
         for source in away:
             if find(result, moves[source]) is not None:
                 raise ValueError(f"two keys would both become {show(moves[source])}; exclude() one first")
@@ -182,9 +171,8 @@ class Keys(Node):
             store(result, {target: None})
             parent = holder(result, target)
             Entry(parent).assign(parent, target[-1:], value, is_leaf=True)
-            if isinstance(value, list) and parent._ndim == holder(self, source)._ndim:
-                put(parent, target[-1], value)  # Shared, as the tensors are.
-            parent._view = parent._view or holder(self, source)._view
+            if parent._ndim == holder(self, source)._ndim:
+                carry_link(holder(self, source), source[-1], parent, target[-1])
         return result
 
     def flatten_keys(self, sep: str = ".") -> Self:
@@ -195,9 +183,11 @@ class Keys(Node):
         (['next.obs'], tensor([2]))
         """
         entries: dict[str, Any] = {}
-        view = _flatten(self, self._ndim, "", sep, entries)
-        result = with_keys(self, entries, 0)
-        result._view = view
+        linked: list[tuple[Node, str, str]] = []
+        _flatten(self, "", sep, entries, linked)
+        result = with_keys(self, entries, depth=0)
+        for node, key, name in linked:
+            carry_link(node, key, result, name)
         return result
 
     def unflatten_keys(self, sep: str = ".") -> Self:
@@ -227,6 +217,9 @@ class Keys(Node):
         [{'x': [1, 2], 'id': 'a'}, {'x': [3, 4], 'id': 'b'}]
         """
         size = self.batch_size
-        lists = [value.tolist() if isinstance(value, (Tensor, Ragged, Keys)) else value for value in dict.values(self)]
-        rows = zip(*[columns.items_of(value, size) for value in lists]) if len(self) else columns.items_of((), size)
-        return columns.nest([dict(zip(self, row)) for row in rows], size)
+        lists = [
+            value.tolist() if isinstance(value, (Tensor, Ragged, Keys)) else as_lists(value)
+            for value in dict.values(self)
+        ]
+        rows = zip(*[items_of(value, size) for value in lists]) if len(self) else items_of((), size)
+        return nest([dict(zip(self, row)) for row in rows], size)

@@ -1,6 +1,6 @@
 """Pointwise maths on containers, and comparing them as wholes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,18 +8,20 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from keyedbatch._core import columns
-from keyedbatch._core.elementwise import pointwise
-from keyedbatch._core.engine import describe
-from keyedbatch._core.entry import as_leaf
-from keyedbatch._core.in_place import pointwise_in_place
-from keyedbatch._core.node import SHAPED, Node
-from keyedbatch._core.writes import write_out
+from keyedbatch._columns.items import same
+from keyedbatch._columns.nesting import items_of
+from keyedbatch._core.elementwise import ObjectsFn, pass_through, pointwise
+from keyedbatch._core.node import SHAPED, Node, data_of
+from keyedbatch._core.pairs import describe
+from keyedbatch._core.values import as_leaf
 from keyedbatch._pointwise import Function, Pointwise
+from keyedbatch._private import name_of
 from keyedbatch._ragged.ragged import Ragged
-from keyedbatch._rules.dtypes import NUMBERS
+from keyedbatch._rules.dtypes import NUMBERS, is_inexact
 from keyedbatch._rules.errors import show
 from keyedbatch._rules.keys import Path
+from keyedbatch._writes.maths import pointwise_in_place
+from keyedbatch._writes.rows import write_out
 
 # Says how two tensors differ, or returns None if they do not.
 Compare = Callable[[Tensor, Tensor], str | None]
@@ -48,11 +50,11 @@ def _difference(ours: Any, theirs: Any, compare: Compare, path: Path = ()) -> st
     elif isinstance(ours, Tensor) and isinstance(theirs, Tensor):
         found = compare(ours, theirs)
     elif isinstance(ours, Ragged) and isinstance(theirs, Ragged):
-        found = compare(ours.values, theirs.values) if ours._same_lengths(theirs) else "the lengths differ"
+        found = compare(ours.values, theirs.values) if ours._flat.nests_like(theirs._flat) else "the lengths differ"
     elif isinstance(ours, SHAPED) or isinstance(theirs, SHAPED):
         found = f"one is {describe(ours)} and the other {describe(theirs)}"
     else:
-        found = None if columns.same(ours, theirs) else f"{ours!r:.80} and {theirs!r:.80} differ"
+        found = None if same(ours, theirs) else f"{ours!r:.80} and {theirs!r:.80} differ"
     return f"key {show(path)}: {found}" if found is not None and path else found
 
 
@@ -79,14 +81,49 @@ def assert_close(actual: Mapping[str, Any], expected: Mapping[str, Any], **optio
         raise AssertionError(found)
 
 
+def _equal_items(node: Node, group: Sequence[Any]) -> Any:
+    """Compare two columns or constants, row by row."""
+    if len(group) != 2 or any([isinstance(value, SHAPED) for value in group]):
+        return pass_through(node, group)
+    size = node.batch_size
+    device = next((leaf.device for leaf in dict.values(node) if isinstance(leaf, (Tensor, Ragged))), None)
+    if not any([isinstance(value, list) for value in group]):
+        return torch.full(size, same(*group), device=device)
+    matches = [same(a, b) for a, b in zip(items_of(group[0], size), items_of(group[1], size))]
+    return torch.tensor(matches, dtype=torch.bool, device=device).view(size)
+
+
+def _different_items(node: Node, group: Sequence[Any]) -> Any:
+    equal = _equal_items(node, group)
+    return ~equal if isinstance(equal, Tensor) else equal
+
+
+_COMPARISONS: dict[str, ObjectsFn] = {
+    "eq": _equal_items,
+    "isclose": _equal_items,
+    "ne": _different_items,
+    "not_equal": _different_items,
+}
+
+
+def _sparing_integers(lerp: Function) -> Function:
+    """A module's buffers include counters, which have no point between them. Casts spare them too."""
+    return lambda *args, **kwargs: lerp(*args, **kwargs) if is_inexact(args[0].dtype) else args[0].clone()
+
+
 class Maths(Pointwise, Node):
     __slots__ = ()
 
     def _pointwise(self, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
-        if "out" not in kwargs:
-            return pointwise(self, fn, args, kwargs)
-        result = pointwise(self, fn, args, {name: value for name, value in kwargs.items() if name != "out"})
-        return result if kwargs["out"] is None else write_out(result, kwargs["out"])
+        if "out" in kwargs:
+            result = self._pointwise(fn, args, {name: value for name, value in kwargs.items() if name != "out"})
+            return result if kwargs["out"] is None else write_out(result, kwargs["out"])
+        name = name_of(fn)
+        if name in _COMPARISONS:
+            return pointwise(self, fn, args, kwargs, objects=_COMPARISONS[name])
+        if name == "lerp" and args and not all([is_inexact(tensor.dtype) for tensor in data_of(self)]):
+            fn = _sparing_integers(fn)
+        return pointwise(self, fn, args, kwargs)
 
     _pointwise_in_place = pointwise_in_place
 

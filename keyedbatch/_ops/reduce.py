@@ -7,8 +7,9 @@ from typing import Any, Literal, Protocol, TypeVar, cast, overload
 import torch
 from torch import Tensor
 
-from keyedbatch._core.engine import describe, map_tensors
-from keyedbatch._core.node import Node, no_batch, tensors_of
+from keyedbatch._core.engine import map_tensors
+from keyedbatch._core.node import Node, data_of, no_batch
+from keyedbatch._core.pairs import describe
 from keyedbatch._ops.blocks import reduce_together
 from keyedbatch._ops.shape import Shapes
 from keyedbatch._pointwise import named
@@ -128,7 +129,7 @@ class Reduce(Shapes):
 
     def _together(self, fn: Callable[..., Tensor], ndim: int, options: dict[str, Any]) -> Tensor:
         """Reduce all elements of all leaves, for each position in the first `ndim` dimensions."""
-        tensors = tensors_of(self, False) or [torch.zeros(*self.batch_size[:ndim], 0)]
+        tensors = data_of(self) or [torch.zeros(*self.batch_size[:ndim], 0)]
         return reduce_together(fn, tensors, ndim, options)
 
     sum = _reduction(torch.sum, "sum")
@@ -168,12 +169,12 @@ class Reduce(Shapes):
         (False, tensor([ True, False]))
         """
         if dim is None and not (reduce or keepdim):
-            return all(map(torch.all, tensors_of(self, False)))
+            return all(map(torch.all, data_of(self)))
         return self._reduce(torch.all, dim, keepdim, reduce, {})
 
     @_typed_test
     def any(self, dim: Dims | None = None, keepdim: bool = False, *, reduce: bool = False) -> Any:
         """Whether any element is true: one bool, or over a batch `dim`, or with `reduce=True` as a tensor."""
         if dim is None and not (reduce or keepdim):
-            return any(map(torch.any, tensors_of(self, False)))
+            return any(map(torch.any, data_of(self)))
         return self._reduce(torch.any, dim, keepdim, reduce, {})

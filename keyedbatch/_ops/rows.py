@@ -1,6 +1,6 @@
 """A container as a dataset of rows, and as minibatches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from typing import Any, Generic, SupportsIndex, TypeVar, overload
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from typing_extensions import Self
 
+from keyedbatch._core.node import leaves_of
 from keyedbatch._ops.index import Index
 from keyedbatch._ragged.parse import Nest
 from keyedbatch._rules.dims import as_int
@@ -42,33 +43,104 @@ class Rows(Dataset[B], Sequence[B]):
         return Fetched(self.batch, indices)
 
 
-class Fetched(Sequence[B], Generic[B]):
-    """The samples of one batch. Our collation takes them in one step; any other `collate_fn` sees a sequence."""
+class Fetched(MutableSequence[B], Generic[B]):
+    """The samples of one batch. Our collation takes them in one step; any other `collate_fn` sees a list.
+
+    A row is read when it is first asked for, and is then kept, so that what a `collate_fn` does to it lasts.
+    """
 
     def __init__(self, batch: B, indices: Sequence[int]) -> None:
         self.batch, self.indices = batch, indices
+        self._samples: list[Any] | None = None
+        self._rows: dict[int, tuple[B, int, list[Any]]] = {}  # Each row that was read, its index and its leaves, by id.
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Collators, such as those of transformers, check for the list that they usually get."""
         return list
 
+    def _read(self, index: int) -> B:
+        row = self.batch[index]
+        self._rows[id(row)] = row, index, list(leaves_of(row))
+        return row
+
+    def _list(self, needed: slice = slice(None)) -> list[Any]:
+        """The samples. Those that are not `needed` may still be unread."""
+        if self._samples is None:
+            self._samples = [_Unread(as_int(index)) for index in self.indices]
+        for place in range(len(self._samples))[needed]:
+            if type(self._samples[place]) is _Unread:
+                self._samples[place] = self._read(int(self._samples[place]))
+        return self._samples
+
     def __len__(self) -> int:
-        return len(self.indices)
+        return len(self.indices if self._samples is None else self._samples)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return Fetched(self.batch, self.indices[index])
-        return self.batch[as_int(self.indices[index])]
+            part = Fetched(self.batch, ())
+            part._samples, part._rows = self._list(index)[index], self._rows
+            return part
+        place = range(len(self))[index]
+        return self._list(slice(place, place + 1))[place]
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return list, (list(self),)
+    def __setitem__(self, index: Any, sample: Any) -> None:
+        self._list(slice(0))[index] = sample
+
+    def __delitem__(self, index: Any) -> None:
+        del self._list(slice(0))[index]
+
+    def insert(self, index: int, sample: B) -> None:
+        self._list(slice(0)).insert(index, sample)
 
     def sort(self, *, key: Callable[[B], Any], reverse: bool = False) -> None:
-        self.indices = sorted(self.indices, key=lambda row: key(self.batch[row]), reverse=reverse)
+        self._list().sort(key=key, reverse=reverse)
 
-    def whole(self) -> B:
-        return self.batch[Nest(self.indices).dense(torch.int64, "a batch sampler yields flat lists of integers")]
+    def copy(self) -> "Fetched[B]":
+        return self[:]  # type: ignore[no-any-return]
+
+    def __add__(self, other: Iterable[Any]) -> "Fetched[B]":
+        joined = self.copy()
+        joined.extend(other)
+        return joined
+
+    def __radd__(self, other: Iterable[Any]) -> "Fetched[B]":
+        joined = self.copy()
+        joined[:0] = other
+        return joined
+
+    def __mul__(self, times: SupportsIndex) -> "Fetched[B]":
+        repeated = self.copy()
+        repeated[:] = self._list() * times
+        return repeated
+
+    def __eq__(self, other: object) -> bool:
+        return self._list() == (list(other) if isinstance(other, Fetched) else other)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return list, (self._list(),)
+
+    def _index_of(self, sample: Any) -> int | None:
+        """The row of the container that a sample still is."""
+        if type(sample) is _Unread:
+            return int(sample)
+        if id(sample) not in self._rows:
+            return None
+        row, index, before = self._rows[id(sample)]
+        now = list(leaves_of(row))
+        kept = len(now) == len(before) and all([a[0] == b[0] and a[1] is b[1] for a, b in zip(now, before)])
+        return index if kept else None
+
+    def whole(self) -> B | None:
+        """The samples as one batch, unless some are no longer rows of the container."""
+        indices = self.indices if self._samples is None else [self._index_of(sample) for sample in self._samples]
+        if self._samples is not None and None in indices:
+            return None
+        return self.batch[Nest(indices).dense(torch.int64, "a batch sampler yields flat lists of integers")]
+
+
+class _Unread(int):
+    """The index of a row that nobody has asked for yet."""
 
 
 class Batches(Index):

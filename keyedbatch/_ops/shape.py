@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from keyedbatch._core.elementwise import expand
 from keyedbatch._core.engine import TensorFn, map_rows
-from keyedbatch._core.node import Node, copy_nodes, no_batch
+from keyedbatch._core.node import Node, no_batch
+from keyedbatch._core.operands import expand
+from keyedbatch._core.reshaping import reshape_rows
+from keyedbatch._core.structure import copy_nodes
 from keyedbatch._rules.dims import Dim, Dims, as_int, reshaped_origin, resolve_shape, spread
 
 
@@ -27,21 +29,18 @@ class Shapes(Node):
         """The number of rows: the product of the batch size."""
         return math.prod(self.batch_size)
 
-    def _reshape(self, shape: Sequence[Any], may_copy: bool) -> Self:
+    def _reshape(self, shape: Sequence[Any], *, may_copy: bool) -> Self:
         old, ndim = self.batch_size, self._ndim
         if ndim == 0 and any([size not in (1, -1) for size in shape]):
             raise ValueError(*no_batch(self).args)
         new = resolve_shape(shape, old)
-        fn: TensorFn
+        shift, origin = len(new) - ndim, reshaped_origin(old, new) if self._names else (None,) * len(new)
         if ndim == 1 and new:
-            fn = lambda t: torch.unflatten(t, 0, new)  # noqa: E731
-        elif not may_copy:
-            fn = lambda t: t.view((*new, *t.shape[ndim:]))  # noqa: E731
-        elif ndim and len(new) == 1:
+            return map_rows(self, lambda t: torch.unflatten(t, 0, new), shift=shift, origin=origin, views=True)
+        fn: TensorFn = lambda t: torch.reshape(t, (*new, *t.shape[ndim:]))  # noqa: E731
+        if ndim and len(new) == 1:
             fn = lambda t: torch.flatten(t, 0, ndim - 1)  # noqa: E731
-        else:
-            fn = lambda t: torch.reshape(t, (*new, *t.shape[ndim:]))  # noqa: E731
-        return map_rows(self, fn, len(new) - ndim, reshaped_origin(old, new) if self._names else (None,) * len(new))
+        return reshape_rows(self, fn, new, origin=origin, may_copy=may_copy)
 
     def reshape(self, *sizes: int | Sequence[int], shape: Sequence[int] | None = None) -> Self:
         """The same rows in another batch size, as views where possible. One size may be -1.
@@ -49,11 +48,11 @@ class Shapes(Node):
         >>> BatchedDict(obs=torch.ones(6, 5)).reshape(2, -1)["obs"].shape
         torch.Size([2, 3, 5])
         """
-        return self._reshape(spread(sizes) if shape is None else shape, True)
+        return self._reshape(spread(sizes) if shape is None else shape, may_copy=True)
 
     def view(self, *sizes: int | Sequence[int], size: Sequence[int] | None = None) -> Self:
         """Like `reshape`, but refuses to copy."""
-        return self._reshape(spread(sizes) if size is None else size, False)
+        return self._reshape(spread(sizes) if size is None else size, may_copy=False)
 
     def flatten(self, start_dim: Dim = 0, end_dim: Dim = -1) -> Self:
         """Merge the batch dimensions from `start_dim` to `end_dim`.
@@ -67,7 +66,9 @@ class Shapes(Node):
         if start > end:
             raise IndexError(f"start_dim {start_dim} comes after end_dim {end_dim}")
         origin = (*range(start), start if start == end else None)
-        return map_rows(self, lambda t: torch.flatten(t, start, end), start - end, origin)
+        old = self.batch_size
+        new = (*old[:start], math.prod(old[start : end + 1]), *old[end + 1 :])
+        return reshape_rows(self, lambda t: torch.flatten(t, start, end), new, origin=origin)
 
     def unflatten(self, dim: Dim, sizes: Sequence[int]) -> Self:
         """Split a batch dimension into `sizes`."""
@@ -76,7 +77,9 @@ class Shapes(Node):
         if not new:
             raise ValueError("unflatten needs at least one size; use squeeze() to drop a dimension")
         origin = (*range(position), *([position] if len(new) == 1 else [None] * len(new)))
-        return map_rows(self, lambda t: torch.unflatten(t, position, new), len(new) - 1, origin)
+        return map_rows(
+            self, lambda t: torch.unflatten(t, position, new), shift=len(new) - 1, origin=origin, views=True
+        )
 
     def squeeze(self, dim: Dims | None = None) -> Self:
         """Drop the batch dimensions of size 1, or those of them that `dim` names."""
@@ -86,16 +89,18 @@ class Shapes(Node):
             return copy_nodes(self)
         origin = [d for d in range(len(size)) if d not in dropped]
         target: Any = dropped[0] if len(dropped) == 1 else dropped
-        return map_rows(self, lambda t: t.squeeze(target), -len(dropped), origin)
+        return map_rows(self, lambda t: t.squeeze(target), shift=-len(dropped), origin=origin, views=True)
 
     def unsqueeze(self, dim: Dim) -> Self:
         """Insert a batch dimension of size 1."""
         position = self._dim(dim, 1)
-        return map_rows(self, lambda t: t.unsqueeze(position), 1, (*range(position), None))
+        return map_rows(self, lambda t: t.unsqueeze(position), shift=1, origin=(*range(position), None), views=True)
 
     def _permute(self, order: list[int]) -> Self:
         ndim = len(order)
-        return map_rows(self, lambda t: t.permute(*order, *range(ndim, t.ndim)) if ndim else t, 0, order)
+        return map_rows(
+            self, lambda t: t.permute(*order, *range(ndim, t.ndim)) if ndim else t, origin=order, views=True
+        )
 
     def permute(self, *order: Dims, dims: Sequence[Dim] | None = None) -> Self:
         """Reorder the batch dimensions.
@@ -114,7 +119,7 @@ class Shapes(Node):
         a, b = self._dim(dim0), self._dim(dim1)
         order = list(range(self._ndim))
         order[a], order[b] = b, a
-        return map_rows(self, lambda t: t.transpose(a, b), 0, order)
+        return map_rows(self, lambda t: t.transpose(a, b), origin=order, views=True)
 
     def movedim(self, source: Dims, destination: Dims) -> Self:
         """Move batch dimensions to other positions."""
@@ -146,7 +151,7 @@ class Shapes(Node):
         added = len(counts) - ndim
         if added < 0 or any([count < 0 for count in counts]):
             raise ValueError(f"expected at least {ndim} repeats, none negative, found {counts}")
-        return map_rows(self, lambda t: t.repeat(counts + [1] * (t.ndim - ndim)), added, (None,) * added)
+        return map_rows(self, lambda t: t.repeat(counts + [1] * (t.ndim - ndim)), shift=added, origin=(None,) * added)
 
     def repeat_interleave(
         self, repeats: int | Tensor, dim: Dim | None = None, *, output_size: int | None = None

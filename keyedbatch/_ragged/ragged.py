@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,20 @@ from typing_extensions import Self
 
 from keyedbatch._moves import Casts, Move
 from keyedbatch._pointwise import Function, Pointwise, dispatch_pointwise
-from keyedbatch._private import name_of, require
+from keyedbatch._private import is_eager, name_of, require
+from keyedbatch._ragged.build import read_nested
+from keyedbatch._ragged.flat import Flat
 from keyedbatch._ragged.folding import Folding
-from keyedbatch._ragged.masks import lengths_tensor
-from keyedbatch._ragged.parse import Nest, Nestable, promote
+from keyedbatch._ragged.parse import Nestable
+from keyedbatch._ragged.places import Store
 from keyedbatch._ragged.rows import Rows
-from keyedbatch._rules.dims import Names, as_names
+from keyedbatch._rules.dims import as_names
 from keyedbatch._rules.dtypes import NUMBERS
 from keyedbatch._rules.indices import as_index_tensor
+from keyedbatch._sharing import locked
 
 
-# FSDP, DDP and Lightning look for tensors in dicts, lists and dataclasses, and nowhere else.
+# A dataclass of one field, so that trainers find the tensors in it.
 @dataclasses.dataclass(init=False, repr=False, eq=False, match_args=False)
 class Ragged(Pointwise, Casts, Nestable, Rows, Folding):
     """Nested rows of uneven length, held as flat values and the lengths of each level.
@@ -43,9 +46,7 @@ class Ragged(Pointwise, Casts, Nestable, Rows, Folding):
     """
 
     __slots__ = ()
-    _values: Tensor
-    _levels: tuple[Tensor, ...]
-    _names: Names
+    _flat: Flat
 
     def __init__(
         self,
@@ -54,34 +55,10 @@ class Ragged(Pointwise, Casts, Nestable, Rows, Folding):
         names: Sequence[str | None] | None = None,
         dtype: torch.dtype | None = None,
         device: Device = None,
-        **_fields: Any,
+        _flat: Flat | None = None,  # From `dataclasses.replace`.
     ) -> None:
-        self._offsets = None
-        if _fields:  # From `dataclasses.replace`.
-            if set(_fields) != {"_values", "_levels", "_names"}:
-                raise TypeError(f"Ragged() got an unexpected keyword argument {next(iter(_fields))!r}")
-            self._values, self._levels, self._names = _fields["_values"], _fields["_levels"], _fields["_names"]
-            return
-        nest = nested if isinstance(nested, Nest) else Nest(nested)
-        lengths = nest.lengths[1:]
-        if nest.tensors is None:
-            values = nest.numbers(dtype)
-            if nest.widths[-1] == 0:  # Lists that hold nothing cannot show how deep they are, but names can.
-                lengths += [[]] * (max(len(names or ()), 2) - len(nest.lengths))
-        elif nest.tensors[0].ndim == 0:
-            values = torch.stack(promote(nest.tensors, dtype))
-        else:
-            shapes = nest.shapes()
-            if len(shapes[0]) > 1 and len({shape[1:] for shape in shapes}) > 1:
-                remedy = "a Ragged's tensors differ in their first dimension only, so use kb.pad"
-                raise nest.different(shapes, "uneven features", remedy, key=lambda shape: shape[1:])
-            lengths.append([shape[0] for shape in shapes])
-            values = torch.cat(promote(nest.tensors, dtype))
-        if not lengths:
-            raise ValueError("a Ragged needs a sequence in each row, found numbers; use a tensor")
-        self._values = values if device is None else values.to(device)
-        self._levels = tuple([lengths_tensor(level).to(self._values.device) for level in lengths])
-        self._names = as_names(names, len(lengths) + 1)
+        flat = read_nested(nested, names=names, dtype=dtype, device=device) if _flat is None else _flat
+        self._store, self._view = Store(flat), None
 
     @classmethod
     def from_lengths(cls, values: Tensor, *lengths: Any, names: Sequence[str | None] | None = None) -> Self:
@@ -127,7 +104,8 @@ class Ragged(Pointwise, Casts, Nestable, Rows, Folding):
         """
         if self.ndim != 2:
             raise ValueError(f"a jagged tensor has 2 levels, found {self.ndim}; pool or index the others away")
-        return torch.nested.nested_tensor_from_jagged(self._values, self.offsets[0])
+        flat = self._flat
+        return torch.nested.nested_tensor_from_jagged(flat.values, flat.offsets[0])
 
     def __eq__(self, other: object) -> bool:
         """Whether lengths and values are all equal."""
@@ -135,7 +113,8 @@ class Ragged(Pointwise, Casts, Nestable, Rows, Folding):
             raise TypeError("== compares two Ragged as wholes; use eq() to compare elements")
         if not isinstance(other, Ragged):
             return NotImplemented
-        return self._same_lengths(other) and torch.equal(self._values, other._values.to(self.device))
+        ours, theirs = self._flat, other._flat
+        return ours.nests_like(theirs) and torch.equal(ours.values, theirs.values.to(self.device))
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -143,45 +122,64 @@ class Ragged(Pointwise, Casts, Nestable, Rows, Folding):
         return f"Ragged({self._describe()}, {str(self.dtype).removeprefix('torch.')}, {self.device})"
 
     def _describe(self) -> str:
-        sizes = [*map(str, self.batch_size), *"*" * len(self._levels)]
+        flat = self._flat
+        sizes = [*map(str, flat.batch_size), *"*" * len(flat.levels)]
         parts = [size if name is None else f"{name}={size}" for name, size in zip(self.names, sizes)]
-        return f"[{', '.join([*parts, *map(str, self._values.shape[1:])])}], {self._values.shape[0]} values"
+        return f"[{', '.join([*parts, *map(str, flat.values.shape[1:])])}], {flat.values.shape[0]} values"
 
     def tolist(self) -> list[Any]:
         """The data as nested lists of Python numbers."""
-        return self._nested(self._values.tolist())
+        return self._nested(lambda values: values.tolist())
 
     def _as_lists(self) -> list[Any]:
-        return self._nested(self._values)
+        return self._nested(lambda values: values)
 
-    def _nested(self, flat: Any) -> list[Any]:
-        """Cut anything sliceable as the values are cut."""
-        for level in reversed(self._lower(1)._levels):
+    def _nested(self, convert: Callable[[Tensor], Any]) -> list[Any]:
+        """Convert the values to anything sliceable, and cut that as they are cut."""
+        flat = self._flat.lowered(1)
+        items = convert(flat.values)
+        for level in reversed(flat.levels):
             ends = list(itertools.accumulate(level.tolist(), initial=0))
-            flat = [flat[start:stop] for start, stop in itertools.pairwise(ends)]
-        return flat  # type: ignore[no-any-return]
+            items = [items[start:stop] for start, stop in itertools.pairwise(ends)]
+        return items  # type: ignore[no-any-return]
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Move or cast the values, with the arguments of `Tensor.to`."""
-        return self._map(Move(args, kwargs, spare_integers=False))
+        """Move or cast the values, with the arguments of `Tensor.to`. If nothing changes, this is the same `Ragged`."""
+        flat = self._flat
+        values = Move(args, kwargs, spare_integers=False)(flat.values)
+        return self if values is flat.values else self._of(flat.with_values(values))
 
     def clone(self) -> Self:
-        return self._map(torch.clone)
+        return self._map(lambda values: values.clone())
 
     def detach(self) -> Self:
-        return self._map(torch.detach)
+        if not is_eager():
+            return self._map(lambda values: values.detach())
+        return self._viewing(self._place().outside_autograd())  # type: ignore[no-any-return]
 
     def pin_memory(self) -> Self:
-        return self._make(self._values.pin_memory(), [level.pin_memory() for level in self._levels], self._names)
+        flat = self._flat
+        values = flat.values.pin_memory()
+        return self if values is flat.values else self._make(values, [t.pin_memory() for t in flat.levels], flat.names)
 
-    def _pointwise(self, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
+    def _operands(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         if any([isinstance(arg, Pointwise) and not isinstance(arg, Ragged) for arg in args]):
             raise TypeError("a Ragged cannot be combined with a container; pick one of its keys")
-        options = {name: self._operand(option) for name, option in kwargs.items()}
-        return self._map(lambda _: fn(*[self._operand(arg) for arg in args], **options))
+        return [self._operand(arg) for arg in args], {name: self._operand(option) for name, option in kwargs.items()}
+
+    def _pointwise(self, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
+        with locked():  # All operands must be read at one moment.
+            flat, (operands, options) = self._flat, self._operands(args, kwargs)
+        result = fn(*operands, **options)
+        return self if result is flat.values else self._of(flat.with_values(result))
 
     def _pointwise_in_place(self, fn: Function, fn_: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._pointwise(fn_, args, kwargs)
+        with locked():
+            operands, options = self._operands(args, kwargs)
+            with_grad = any([getattr(operand, "requires_grad", False) for operand in (*operands, *options.values())])
+            finish = self._plan_values_write(operands[0], with_grad=with_grad)
+            fn_(*operands, **options)
+            finish.commit()
 
     @classmethod
     def __torch_function__(
@@ -191,7 +189,8 @@ class Ragged(Pointwise, Casts, Nestable, Rows, Folding):
         if name in ("cat", "concat", "concatenate", "stack"):
             return (cls.stack if name == "stack" else cls.cat)(*args, **(kwargs or {}))
         if name in ("clone", "detach"):
-            return (args[0] if args else (kwargs or {})["input"])._pointwise(func, args, kwargs or {})
+            ragged = args[0] if args else (kwargs or {})["input"]
+            return ragged.detach() if name == "detach" else ragged._pointwise(func, args, kwargs or {})
         result = dispatch_pointwise(Ragged, func, args, kwargs or {})
         if result is NotImplemented:
             raise TypeError(f"{name} does not take a Ragged; run it on values and use with_values()")

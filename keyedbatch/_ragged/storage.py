@@ -1,65 +1,183 @@
-"""Flat values with a tensor of lengths per level, and the moves of whole rows among them."""
+"""The state of a `Ragged`: a store, and for a view, which of its rows."""
 
-import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
-from keyedbatch._private import is_eager, is_exporting, require
-from keyedbatch._ragged.levels import merged, offsets_of, ranges, repeated
-from keyedbatch._ragged.parse import promote
+from keyedbatch._private import is_eager, is_exporting, version_of
+from keyedbatch._ragged.flat import Flat
+from keyedbatch._ragged.places import Place, Store, modes_of
 from keyedbatch._rules.dims import Names, Shape
-from keyedbatch._rules.dtypes import cast, take_any_dtype
-from keyedbatch._rules.indices import row_numbers
+from keyedbatch._sharing import Edit, locked
 
 
-def _end_to_end(levels: list[Tensor]) -> Tensor:
-    return torch.cat([level.reshape(-1) for level in levels])
+def _alive() -> bool:
+    """Stands in for a weak reference in compiled code, which cannot make one."""
+    return True
+
+
+class View:
+    """The rows of a place, as last read. Consecutive rows are views of the store's values; others have to be copies."""
+
+    __slots__ = ("flat", "grad", "is_copy", "place", "read_from", "versions")
+
+    def __init__(self, place: Place) -> None:
+        place.keep_valid()
+        self.place, self.grad = place, torch.is_grad_enabled()
+        self._read()
+
+    def _read(self) -> None:
+        whole, is_copy = self.place.store.flat, self.place.span() is None
+        # The version comes first, so that a write by another thread during the read makes the result stale.
+        before = version_of(whole.values) if is_copy and is_eager() else None
+        flat = self.place.read(whole)
+        self.versions = (before, None if before is None else version_of(flat.values))
+        self.flat, self.is_copy, self.read_from = flat, is_copy, whole
+
+    def adopt(self, values: Tensor) -> None:
+        """Hold `values`, which another view of these rows read, so that autograd finds the tensor that it knows."""
+        self.flat = self.flat.with_values(values)
+        self.versions = (self.versions[0], None if self.versions[1] is None else version_of(values))
+
+    def _missed_a_write(self) -> bool:
+        """Whether the store's values may have been written as bare tensors, which only torch's counter tells."""
+        before = self.versions[0]
+        return before is None or self.place.store.in_shared_memory or before != version_of(self.read_from.values)
+
+    def flush(self) -> None:
+        """Pass on what was written to a copy's values as a bare tensor."""
+        if self.is_copy and is_eager() and self.versions[1] not in (None, version_of(self.flat.values)):
+            with locked():
+                if not self.read_from.outdated:
+                    self.place.write_values(self.flat.values)
+
+    def current(self) -> Flat:
+        self.flush()
+        if not (self.read_from.outdated or (self.is_copy and is_eager() and self._missed_a_write())):
+            return self.flat
+        with locked():
+            whole = self.place.store.flat
+            if not self.is_copy and whole.values is self.read_from.values:  # The write went into the viewed memory.
+                self.read_from = whole
+            else:
+                with modes_of(whole.values, grad=self.grad):
+                    self._read()
+            return self.flat
+
+
+class ValuesWrite(Edit):
+    """Finishes a write in place to `values`, which hold the rows of `place` or a copy of them."""
+
+    __slots__ = ("is_copy", "place", "values")
+
+    def __init__(self, place: Place, values: Tensor, *, is_copy: bool, with_grad: bool) -> None:
+        if is_copy:
+            place.check_writable(with_grad=with_grad)
+        self.place, self.values, self.is_copy = place, values, is_copy
+
+    def commit(self) -> None:
+        if self.is_copy:
+            self.place.write_values(self.values)
+        else:
+            self.place.store.note_new_values()
 
 
 class Storage:
-    """The state of a `Ragged`. The first level has the batch's shape, and the others are flat.
+    """What all of `Ragged`'s mixins stand on. Each operation reads `_flat` once, and so sees one moment."""
 
-    Between the steps of an operation the batch's shape may be `()`. `_settle` turns that into what users see.
-    """
+    __slots__ = ("_store", "_view")
+    _store: Store
+    _view: View | None
 
-    __slots__ = ("_levels", "_names", "_offsets", "_values")
-    _values: Tensor
-    _levels: tuple[Tensor, ...]
-    _names: Names
-    _offsets: tuple[Tensor, ...] | None  # A cache, so that taking a few rows does not cost all of them.
+    @classmethod
+    def _of_store(cls, store: Store) -> Self:
+        result = object.__new__(cls)
+        result._store, result._view = store, None
+        return result
+
+    @classmethod
+    def _of(cls, flat: Flat) -> Self:
+        return cls._of_store(Store(flat))
 
     @classmethod
     def _make(cls, values: Tensor, levels: Sequence[Tensor], names: Names = None) -> Self:
-        result = object.__new__(cls)
-        result._values, result._levels, result._names, result._offsets = values, tuple(levels), names, None
-        return result
+        return cls._of(Flat(values, levels, names))
 
-    def _become(self, other: "Storage") -> None:
-        self._values, self._levels, self._offsets = other._values, other._levels, other._offsets
+    @classmethod
+    def _settled(cls, flat: Flat) -> Any:
+        """What users see of `flat`: a single row is a tensor, or has a level less."""
+        if flat.batch_dims:
+            return cls._of(flat)
+        return cls._make(flat.values, flat.levels[1:], flat.names) if len(flat.levels) > 1 else flat.values
+
+    @classmethod
+    def _viewing(cls, place: Place) -> Any:
+        """A view of the rows at `place`. A single row shares values only, so it cannot change its lengths."""
+        if place.batch_dims and not is_exporting():
+            result = object.__new__(cls)
+            result._store, result._view = place.store, View(place)
+            return result
+        row = cls._settled(place.read(place.store.flat))
+        if isinstance(row, Storage):
+            row._store.row_of = _alive if is_dynamo_compiling() else weakref.ref(place.store)
+        return row
+
+    @property
+    def _flat(self) -> Flat:
+        return self._store.flat if self._view is None else self._view.current()
+
+    @_flat.setter
+    def _flat(self, flat: Flat) -> None:
+        self._store, self._view = Store(flat), None
+
+    def _place(self, device: torch.device | None = None) -> Place:
+        """All our rows. `device` is where an operation needs their positions."""
+        if self._view is None:
+            return self._store.all_rows(device)
+        self._view.flush()
+        place = self._view.place
+        if device is None or place.positions.device == device:
+            return place
+        return place.at(place.positions.to(device), batch_dims=place.batch_dims)
+
+    def _layout(self) -> Flat:
+        """Enough for what no write changes: the batch size, the levels' number and names, the dtype and the device."""
+        return self._store.flat if self._view is None else self._view.flat
 
     @property
     def values(self) -> Tensor:
         """All values in order, of shape `(total, *features)`."""
-        return self._values
+        return self._flat.values
 
     @property
     def lengths(self) -> tuple[Tensor, ...]:
         """For each ragged level, the length of each of its runs."""
-        return self._levels
+        return self._flat.levels
+
+    @property
+    def offsets(self) -> tuple[Tensor, ...]:
+        """For each ragged level, where its runs start, followed by where the last one ends."""
+        return self._flat.offsets
 
     @property
     def batch_size(self) -> torch.Size:
         """The shape that the rows are arranged in."""
-        return self._levels[0].shape
+        return self._layout().batch_size
 
     @property
     def ndim(self) -> int:
         """The number of levels: the batch dimensions and then the ragged ones. Features do not count."""
-        return self._levels[0].ndim + len(self._levels)
+        flat = self._layout()
+        return flat.batch_dims + len(flat.levels)
+
+    @property
+    def _names(self) -> Names:
+        return self._layout().names
 
     @property
     def names(self) -> list[str | None]:
@@ -68,196 +186,25 @@ class Storage:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._values.dtype
+        return self._layout().values.dtype
 
     @property
     def device(self) -> torch.device:
-        return self._values.device
-
-    @property
-    def offsets(self) -> tuple[Tensor, ...]:
-        """For each ragged level, where its runs start, followed by where the last one ends."""
-        if not is_eager():
-            return tuple([offsets_of(level) for level in self._levels])
-        if self._offsets is None:
-            with torch.inference_mode(False):
-                self._offsets = tuple([offsets_of(level) for level in self._levels])
-        return self._offsets
+        return self._layout().values.device
 
     def _map(self, fn: Callable[[Tensor], Tensor]) -> Self:
-        """The same structure on `fn(values)`, following it to its device."""
-        values = fn(self._values)
-        if values.device != self._values.device:
-            return self._make(values, [level.to(values.device) for level in self._levels], self._names)
-        return self._make(values, self._levels, self._names)
-
-    def _settle(self) -> Any:
-        """A single row is a tensor, or has a level less."""
-        if self._levels[0].ndim:
-            return self
-        return self._make(self._values, self._levels[1:], self._names) if self._levels[1:] else self._values
-
-    def _lower(self, ndim: int) -> Self:
-        """The same data with `ndim` batch dimensions; the others become levels of equal lengths."""
-        first = self._levels[0]
-        if first.ndim == ndim:
-            return self
-        added = [first.new_full(first.shape[:dim], first.shape[dim]) for dim in range(ndim, first.ndim)]
-        rest = [level.reshape(-1) for level in (*added[1:], first)]
-        return self._make(self._values, [added[0], *rest, *self._levels[1:]], self._names)
+        """A new `Ragged` of the same structure on `fn(values)`."""
+        flat = self._flat
+        return self._of(flat.with_values(fn(flat.values)))
 
     def _fit(self, size: Shape) -> Self:
-        """The same data with a batch shape that starts with `size`; levels of equal lengths can supply dimensions."""
-        levels = self._levels
-        while levels[0].ndim < len(size) and len(levels) > 1 and levels[0].shape == size[: levels[0].ndim]:
-            length = size[levels[0].ndim]
-            require((levels[0] == length).all(), "a Ragged is uneven within the batch dimensions; use fewer of them")
-            levels = (levels[1].view(*levels[0].shape, length), *levels[2:])
-        if levels[0].shape[: len(size)] != size:
-            raise ValueError(f"expected rows of shape {tuple(size)}, found a Ragged with {tuple(levels[0].shape)}")
-        return self if levels is self._levels else self._make(self._values, levels, self._names)
+        """A view with a batch shape that starts with `size`; levels of equal lengths can supply dimensions."""
+        if self.batch_size[: len(size)] == size:
+            return self
+        raised = self._flat.raised(size)
+        return self._viewing(self._place().raised(size)) if is_eager() else self._of(raised)
 
-    def _names_for(self, ndim: int) -> Names:
-        """Our names once the batch has `ndim` dimensions."""
-        old = self._levels[0].ndim
-        return self._names and (self._names if old == ndim == 1 else (None,) * ndim + self._names[old:])
-
-    def _numbers(self, start: int = 0, device: torch.device | None = None) -> Tensor:
-        """Each row's flat position, in the batch's shape."""
-        return row_numbers(self._levels[0].shape, start, device)
-
-    def _take(self, rows: Tensor) -> Self:
-        """The rows at these flat positions, arranged in the shape of `rows`."""
-        picks = rows.reshape(-1).to(self._values.device)
-        levels = []
-        for level, offsets in zip(self._levels, self.offsets):
-            levels.append(level.reshape(-1).index_select(0, picks))
-            picks = ranges(offsets.index_select(0, picks), levels[-1])
-        levels[0] = levels[0].view(rows.shape)
-        return self._make(
-            take_any_dtype(lambda t: t.index_select(0, picks), self._values), levels, self._names_for(rows.ndim)
-        )
-
-    def _follow(self, fn: Callable[[Tensor], Tensor], device: torch.device | None) -> Self:
-        """Move the rows as `fn` moves a tensor's elements. If it views consecutive ones, the values are a view too."""
-        numbers = self._numbers(device=device)
-        rows = fn(numbers)
-        if not (
-            is_eager() and rows.is_contiguous() and rows.numel() and rows.untyped_storage() is numbers.untyped_storage()
-        ):
-            return self._take(rows)
-        start = int(rows.storage_offset())
-        return self._narrow(start, start + rows.numel(), rows.shape)
-
-    def _span(self, index: Any) -> tuple[int, int, Shape] | None:
-        """The flat rows that an int or a plain slice picks, and the shape that they get."""
-        if type(index) is tuple and len(index) < 2:
-            index = index[0] if index else slice(None)
-        kind = type(index)
-        if not ((kind is int or (kind is slice and index.step is None)) and self._levels[0].ndim and is_eager()):
-            return None
-        rows, *rest = self._levels[0].shape
-        if kind is int and not -rows <= index < rows:
-            return None
-        picked, step = range(rows)[index], math.prod(rest)
-        if kind is int:
-            return picked * step, (picked + 1) * step, tuple(rest)
-        return picked.start * step, (picked.start + len(picked)) * step, (len(picked), *rest)
-
-    def _narrow(self, start: int, stop: int, shape: Shape) -> Self:
-        """A view of some consecutive rows, arranged in `shape`."""
-        levels = list(self._levels)
-        if stop - start == levels[0].numel():
-            start, stop = 0, self._values.shape[0]
-        else:
-            for number, offsets in enumerate(self.offsets):
-                levels[number] = levels[number].flatten()[start:stop]
-                start, stop = offsets[start].item(), offsets[stop].item()  # type: ignore[assignment]
-        levels[0] = levels[0] if levels[0].shape == shape else levels[0].reshape(shape)
-        return self._make(self._values[start:stop], levels, self._names_for(len(shape)))
-
-    def _blank(self, ndim: int, size: Shape) -> Any:
-        """Empty rows in the shape `size`, which replaces our first `ndim` batch dimensions."""
-        lowered = self._lower(ndim)
-        levels = [level.new_zeros(0 if number else size) for number, level in enumerate(lowered._levels)]
-        values = self._values.new_zeros(0, *self._values.shape[1:])
-        return self._make(values, levels, lowered._names_for(len(size)))._settle()
-
-    def _per_value(self, rows: Tensor) -> Tensor:
-        """Repeat a tensor's rows, which broadcast to our batch, once for each of our values in them."""
-        shape = self._levels[0].shape
-        features = rows.shape[len(shape) :]
-        flat = rows.expand((*shape, *features)).reshape(self._levels[0].numel(), *features)
-        return repeated(flat, merged(self._levels, self.offsets).reshape(-1), self._values.shape[0])
-
-    def _same_lengths(self, other: "Storage") -> bool:
-        """Whether both nest alike, however many of their levels count as batch dimensions."""
-        ours, theirs = self._lower(0)._levels, other._lower(0)._levels
-        return len(ours) == len(theirs) and all(torch.equal(a, b.to(a.device)) for a, b in zip(ours, theirs))
-
-    def _check_lengths(self, other: "Storage") -> None:
-        """Refuse an operand whose values do not pair with ours one to one."""
-        message = "Ragged operands have different lengths; pad them, or use with_values()"
-        if len(self._levels) != len(other._levels) or self._levels[0].shape != other._levels[0].shape:
-            raise ValueError(message)
-        for ours, theirs in zip(self._levels, other._levels):
-            if ours is not theirs:
-                if not torch.compiler.is_compiling() and ours.shape != theirs.shape:
-                    raise ValueError(message)
-                require((ours == theirs).all(), message)
-
-    @classmethod
-    def _join(cls, parts: Sequence["Storage"], join: Callable[[list[Tensor]], Tensor]) -> Self:
-        """The rows of `parts`, one part after another. `join` makes the first level from theirs."""
-        depth = max([len(part._levels) for part in parts])
-        for part in parts:
-            # Rows that hold nothing cannot show how deep they are.
-            if len(part._levels) != depth and part._values.shape[0]:
-                raise ValueError(f"expected {depth} ragged levels in every operand, found {len(part._levels)}")
-        levels = [join([part._levels[0] for part in parts])]
-        for level in range(1, depth):
-            levels.append(torch.cat([part._levels[level] for part in parts if level < len(part._levels)]))
-        values = [part._values for part in parts]
-        joined = torch.cat(promote(values, None))
-        deepest = next(part for part in parts if len(part._levels) == depth)
-        return cls._make(joined, levels, deepest._names_for(levels[0].ndim))
-
-    @classmethod
-    def _combine(
-        cls, parts: Sequence["Storage"], fn: Callable[[list[Tensor]], Tensor], device: torch.device | None = None
-    ) -> Self:
-        """Run `fn`, which picks rows from several tensors, on the rows of `parts`."""
-        numbers, start = [], 0
-        for part in parts:
-            numbers.append(part._numbers(start, device))
-            start += part._levels[0].numel()
-        rows = fn(numbers)
-        return cls._join(parts, _end_to_end)._take(rows)
-
-    def _assigned(self, index: tuple[Any, ...], ndim: int, rows: Any) -> Self:
-        """A copy with `rows` at `index`, where they have `ndim` batch dimensions."""
-        if is_exporting():
-            raise ValueError("an exported program cannot replace rows of a Ragged; return torch.where or scatter of it")
-        if isinstance(rows, Tensor) and rows.ndim > ndim:
-            rows = self._make(
-                rows.flatten(0, ndim), [rows.new_full(rows.shape[:ndim], rows.shape[ndim], dtype=torch.long)]
-            )
-        if not isinstance(rows, Storage) or rows._levels[0].ndim < ndim:
-            raise ValueError(f"expected a Ragged with {ndim} batch dimensions, found {type(rows).__name__}")
-        rows = rows._lower(ndim)._map(lambda values: cast(values, self._values.dtype).to(self._values.device))
-        if len(rows._levels) > len(self._levels):
-            raise ValueError(f"expected rows with {len(self._levels)} ragged levels, found {len(rows._levels)}")
-        ours, theirs = self._values.shape, rows._values.shape
-        if ours[1:] != theirs[1:] and (0,) not in (ours, theirs):  # Empty lists cannot show their features.
-            raise ValueError(f"expected values with features {tuple(ours[1:])}, found {tuple(theirs[1:])}")
-        span = self._span(index)
-        if span is not None and rows._levels[0].shape == span[2]:  # Consecutive rows need no index of all values.
-            (start, stop, _), first = span, self._levels[0]
-            parts = [self._narrow(0, start, (start,)), rows, self._narrow(stop, first.numel(), (first.numel() - stop,))]
-            return self._join(parts, lambda levels: _end_to_end(levels).view(first.shape))
-
-        def overwrite(numbers: list[Tensor]) -> Tensor:
-            numbers[0][index] = numbers[1]
-            return numbers[0]
-
-        return self._combine([self, rows], overwrite, self._values.device)
+    def _plan_values_write(self, values: Tensor, *, with_grad: bool) -> Edit:
+        """What must follow a write in place to `values`, which are ours, so that every sharer sees it."""
+        is_copy = self._view is not None and self._view.is_copy
+        return ValuesWrite(self._place(), values, is_copy=is_copy, with_grad=with_grad)

@@ -126,6 +126,11 @@ def fits(shape: Shape, size: Shape) -> bool:
     )
 
 
+def check_rows(rows: Shape, size: Shape) -> None:
+    if not fits(rows, size):
+        raise ValueError(f"expected rows of shape {tuple(size)}, found {tuple(rows)}; reshape them to match")
+
+
 def broadcast(a: Shape, b: Shape) -> Shape:
     long, short = (a, b) if len(a) >= len(b) else (b, a)
     result = list(long)

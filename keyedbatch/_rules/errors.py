@@ -42,7 +42,7 @@ def locate(error: Exception, *keys: str) -> Exception:
     path = (*keys, *path)
     shown = show(path) if len(path) <= 12 else f"{show(path[:6])[:-1]}, ..., {show(path[-2:])[1:]}"
     result = kind(f"key {shown}: {text}" if path else text)
-    result.__dict__["located"] = (path, text)
+    result.__dict__.update(error.__dict__, located=(path, text))  # With its notes, if it has any.
     return result.with_traceback(error.__traceback__)
 
 

@@ -48,9 +48,38 @@ def in_range(index: Tensor, length: int) -> bool:
     return low.item() >= 0 and high.item() < length
 
 
-def row_numbers(size: Shape, start: int = 0, device: torch.device | None = None) -> Tensor:
+def row_numbers(size: Shape, *, start: int = 0, device: torch.device | None = None) -> Tensor:
     numbers = torch.arange(start, start + math.prod(size), device=device)
     return numbers if len(size) == 1 else numbers.view(*size or [()])
+
+
+def cached_numbers(cached: Tensor | None, size: Shape, device: torch.device | None) -> Tensor:
+    """Row numbers that are fit to be kept: `cached`, if those are the right ones. No `device` means the CPU."""
+    if cached is not None and cached.shape == size and (cached.is_cpu if device is None else cached.device == device):
+        return cached
+    with torch.inference_mode(False):  # Autograd may later have to save them as an index.
+        return row_numbers(size, device=device or torch.device("cpu"))
+
+
+def device_of(index: Any) -> torch.device | None:
+    """The device of a resolved index, unless that is the CPU, whose indices suit tensors anywhere."""
+    for item in index if isinstance(index, tuple) else (index,):
+        if isinstance(item, Tensor) and not item.is_cpu:
+            return item.device
+    return None
+
+
+def is_whole(index: Any) -> bool:
+    """Whether a resolved index is `()`, which stands for all rows."""
+    return isinstance(index, tuple) and len(index) == 0
+
+
+def makes_views(index: Any) -> bool:
+    """Whether a resolved index gives a view of a tensor. Torch reads an integer tensor of rank 0 as an int."""
+    for item in index if isinstance(index, tuple) else (index,):
+        if isinstance(item, bool) or (isinstance(item, Tensor) and (item.ndim > 0 or item.dtype is torch.bool)):
+            return False
+    return True
 
 
 def getter(index: Any) -> Any:

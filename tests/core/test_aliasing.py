@@ -1,6 +1,5 @@
 """Writes where memory is shared in ways that are easy to miss, and dtypes that torch's kernels lack."""
 
-import contextlib
 import copy
 
 import numpy as np
@@ -21,38 +20,35 @@ def test_arrays_that_overlap_are_read_before_they_are_written():
     assert a.tolist() == [2] * 6
 
 
-@pytest.mark.parametrize("write", [lambda b: b.zero_(), lambda b: b.mul_(0)])
-@pytest.mark.parametrize(
-    ("view", "reaches"),
-    [(lambda b: b[1], True), (lambda b: b[1, 0], True), (lambda b: b.view(4)[1:], True), (lambda b: b[:, 0], False)],
-)
-def test_a_write_through_a_view_reaches_a_ragged_or_is_refused(view, reaches, write):
+ZEROINGS = [lambda b: b.zero_(), lambda b: b.mul_(0), lambda b: b.copy_(b * 0)]
+
+
+@pytest.mark.parametrize("write", ZEROINGS)
+@pytest.mark.parametrize("view", [lambda b: b[1], lambda b: b[1, 0], lambda b: b.view(4)[1:], lambda b: b[:, 0]])
+def test_a_write_through_a_view_reaches_a_ragged(view, write):
     b = BatchedDict(x=torch.ones(2, 2), r=kb.Ragged([[[1.0], [1.0, 1.0]], [[1.0], [1.0]]]), batch_dims=2)
-    with contextlib.nullcontext() if reaches else pytest.raises(ValueError, match=r"'r'.*view"):
-        write(view(b))
-    assert b["r"].pool("max").equal(b["x"]) and b["x"].all() != reaches
+    expected = torch.ones(2, 2)
+    view(expected).zero_()
+    write(view(b))
+    assert b["x"].equal(expected) and b["r"].pool("max").equal(expected)
 
 
-@pytest.mark.parametrize("write", [lambda b: b.zero_(), lambda b: b.mul_(0), lambda b: b.copy_(b * 0)])
+@pytest.mark.parametrize("write", ZEROINGS)
 @pytest.mark.parametrize(
-    "further", [lambda v: v[:1], lambda v: v[0], lambda v: v[0][None], lambda v: v.unbind()[0], lambda v: v.detach()]
+    "further", [lambda v: v[:1], lambda v: v[0], lambda v: v[0][None], lambda v: v.unbind()[0], lambda v: v.detach()[0]]
 )
-def test_a_view_of_a_view_still_refuses_to_tear_a_ragged(further, write):
-    b = BatchedDict(x=torch.ones(4), r=kb.Ragged([[1.0], [1.0, 1.0], [1.0], [1.0]]))
-    with pytest.raises(ValueError, match=r"'r'.*view"):
-        write(further(b[::2]))
-    assert b.all()
+def test_a_write_through_a_view_of_a_view_reaches_a_ragged(further, write):
+    b = BatchedDict(x=torch.ones(4), r=kb.Ragged([[1.0, 1.0], [1.0], [1.0], [1.0]]))
     assert not further(b[[0, 2]]).zero_().any() and not write(further(b[::2]).clone()).any() and b.all()
-    write(further(b[::2]).select("x"))
-    assert b["x"][0] == 0
+    write(further(b[::2]))
+    assert b == {"x": [0, 1, 1, 1], "r": kb.Ragged([[0.0, 0.0], [1.0], [1.0], [1.0]])}
 
 
 def test_key_operations_keep_rows_whole():
     b = BatchedDict(x=[0, 0], m={"id": ["a", "b"]})
-    with pytest.raises(ValueError, match="view"):
-        b[:1].flatten_keys()[0] = {"x": 9, "m.id": "z"}
+    b[:1].flatten_keys()[0] = {"x": 8, "m.id": "y"}
     b.rename(("m", "id"), "id")[1] = {"x": 9, "m": {}, "id": "z"}
-    assert b == {"x": [0, 9], "m": {"id": ["a", "z"]}}
+    assert b == {"x": [8, 9], "m": {"id": ["y", "z"]}}
 
 
 def test_a_ragged_cannot_be_added_into_a_tensor():

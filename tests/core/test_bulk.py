@@ -60,6 +60,8 @@ def test_many_leaves_give_what_each_gives_alone(name, dtypes, suffix):
         groups = zip(tensors(before.clone()), *[tensors(x) if isinstance(x, dict) else [x] * 17 for x in operands[1:]])
         call = lambda first, *rest: getattr(first, name + suffix)(*rest, **options)  # noqa: B023, E731
         expected = [attempt(call, *group) for group in groups]
+        if name == "lerp":  # It spares integers.
+            expected = [new if old.is_floating_point() else old for old, new in zip(tensors(before), expected)]
         result = attempt(call, *operands)
         if isinstance(result, REFUSALS):
             assert any(isinstance(leaf, Exception) for leaf in expected), (arguments, options, result)

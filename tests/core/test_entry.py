@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from torch import ones
 
-from keyedbatch import BatchedDict
+from keyedbatch import BatchedDict, Column
 from tests.strategies import assert_matches, check_invariant, sample, trees
 
 
@@ -154,7 +154,7 @@ def test_a_parameter_is_itself():
 )
 def test_columns(value):
     b = BatchedDict(id=value)
-    assert type(b["id"]) is list and b["id"] == list(value) and b[1]["id"] == value[1]
+    assert type(b["id"]) is Column and b["id"] == list(value) and b[1]["id"] == value[1]
 
 
 def test_a_column_is_not_the_callers_list():

@@ -23,6 +23,11 @@ def test_everything_works_at_64_levels():
     assert all(result == b for result in results) and b[path] is X and repr(b) and b._repr_html_() and b.tolist()
 
 
+def store_at_level_40(value):
+    b = BatchedDict(nested(40))
+    b[("k",) * 39].update(y=value)
+
+
 def deep_list(levels):
     value = "a"
     for _ in range(levels):
@@ -41,8 +46,8 @@ def deep_list(levels):
         lambda n: BatchedDict({".".join("k" * n): X}).unflatten_keys(),
         lambda n: BatchedDict(x=X).rename("x", ("k",) * n),
         lambda n: BatchedDict(x=X).apply(lambda t: nested(n - 1)),
-        lambda n: BatchedDict(nested(40))[("k",) * 39].update(y=nested(n - 40)),
-        lambda n: BatchedDict(nested(40))[("k",) * 39].update(y=BatchedDict(nested(min(n - 40, 64)))),
+        lambda n: store_at_level_40(nested(n - 40)),
+        lambda n: store_at_level_40(BatchedDict(nested(min(n - 40, 64)))),
         lambda n: BatchedDict(x=deep_list(n + 1)),
     ],
 )

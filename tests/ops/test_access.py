@@ -70,7 +70,7 @@ def test_attributes_read_keys_but_methods_win():
         b.missing  # noqa: B018
 
 
-@pytest.mark.parametrize("name", ["batch_size", "shape", "batch_dims", "ndim", "device", "x"])
+@pytest.mark.parametrize("name", ["batch_size", "shape", "batch_dims", "ndim", "device"])
 def test_read_only_attributes(name):
     b = sample()
     assert_refused(b, AttributeError, None, lambda: setattr(b, name, getattr(b, name)))
@@ -157,7 +157,7 @@ def test_a_column_of_another_container_stays_a_column(rows):
     source = BatchedDict(id=[3, "a"])[rows]
     b = BatchedDict(batch_size=source.batch_size)
     b.update(source)
-    assert type(b["id"]) is list and type((source | source)["id"]) is list
+    assert b["id"] is (source | source)["id"] is source["id"] and isinstance(b["id"], list)
 
 
 @given(trees())

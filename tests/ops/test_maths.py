@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import keyedbatch as kb
 from keyedbatch import BatchedDict
 from tests.strategies import (
+    DEVICE,
     FLOATS,
     NUMERIC,
     Column,
@@ -122,12 +123,29 @@ def test_weights_weigh_rows_even_when_features_are_as_many():
     assert b * torch.from_numpy(weights) == b * weights == weights * b == b * BatchedDict(x=weights) == expected
 
 
+def compared(ours, theirs, *, negate):
+    entries = dict(ours.entries)
+    for key, value in entries.items():
+        other = theirs.entries[key]
+        if isinstance(value, Tree):
+            entries[key] = compared(value, other, negate=negate)
+        elif not isinstance(value, torch.Tensor):
+            equal = (
+                [a == b for a, b in zip(value.items, other.items)] if isinstance(value, Column) else [value == other]
+            )
+            mask = torch.tensor(equal, device=DEVICE).expand(ours.rows().numel()).reshape(ours.size)
+            entries[key] = ~mask if negate else mask
+    return Tree(ours.size, ours.names, entries)
+
+
 @pytest.mark.parametrize("name", ARITY)
 def test_pointwise_functions_and_methods(name):
     dtype = torch.int64 if name.startswith(("bitwise", "gcd", "lcm")) else torch.float32
     first, *others = sources = [fixed(seed, dtype) for seed in range(ARITY[name])]
     function = getattr(torch, name)
     expected = first.map(function, *others)
+    if name in ("eq", "ne", "isclose"):  # These compare columns and constants too.
+        expected = compared(expected, others[0], negate=name == "ne")
     rest = [other.build(reverse=True) for other in others]
     for result in (function(first.build(), *rest), getattr(first.build(), name)(*rest)):
         pairs = assert_matches(result, expected)
@@ -247,7 +265,7 @@ def test_a_tensor_under_two_keys_is_changed_once():
     b = BatchedDict(x=x, y=x)
     b += 1
     assert x.tolist() == [2, 2]
-    assert_refused(b, ValueError, "same tensor", lambda: b.add_(BatchedDict(x=[1.0, 1.0], y=[2.0, 2.0])))
+    assert_refused(b, ValueError, "same leaf", lambda: b.add_(BatchedDict(x=[1.0, 1.0], y=[2.0, 2.0])))
 
 
 @pytest.mark.parametrize(

@@ -310,11 +310,10 @@ def test_a_row_refused_by_another_key_leaves_the_ragged_alone():
 @pytest.mark.parametrize(
     "view", [lambda b: b[0], lambda b: b.view(2), lambda b: b.unbind()[0], lambda b: b.detach()[0]]
 )
-def test_a_write_through_a_view_never_tears_a_row(view):
+def test_a_write_through_a_view_changes_the_length_of_a_row(view):
     b = torch.stack([pair()])
-    with pytest.raises(ValueError, match=r"'r'.*view"):
-        view(b)[1] = {"x": 9, "r": [7]}
-    assert b[0] == pair()
+    view(b)[1] = {"x": 9, "r": [7]}
+    assert b[0] == {"x": [1, 9], "r": Ragged([[1], [7]])}
 
 
 def test_one_ragged_under_two_keys_cannot_take_different_rows():

@@ -130,7 +130,7 @@ def check_a_refusal_changes_no_rank(rank, world, folder):
         kd.all_reduce(mine, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)
     with pytest.raises(ValueError, match=r"'b'.*the same tensor as at 'a'"):
         kd.all_reduce(mine | {"b": mine["a"]} if odd else mine)
-    with pytest.raises(ValueError, match="same tensor" if odd else "could not"):
+    with pytest.raises(ValueError, match="same leaf" if odd else "could not"):
         kd.broadcast(mine | {"b": mine["a"]} if odd else mine)
     with pytest.raises(ValueError, match="expected a BatchedDict" if odd else "could not"):
         kd.broadcast(torch.ones(2) if odd else mine)

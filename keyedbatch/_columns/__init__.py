@@ -1,0 +1,1 @@
+"""Columns: lists of objects that follow their rows. Knows no container."""

@@ -1,0 +1,122 @@
+"""Casts, clones and `detach` of a whole tree. Each shares every leaf with its source, or none."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from keyedbatch._columns import rows as column_rows
+from keyedbatch._columns.column import Column
+from keyedbatch._core import foreach
+from keyedbatch._core.engine import TensorFn, map_values
+from keyedbatch._core.held import held_tensors, map_held
+from keyedbatch._core.links import attach, carry_link, link_at
+from keyedbatch._core.node import N, Node, data_of, make_like, nodes_of, tensors_of
+from keyedbatch._core.structure import copy_nodes
+from keyedbatch._moves import Move
+from keyedbatch._private import clone_all
+from keyedbatch._ragged.flat import Flat
+from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._ragged.sharing import OneRow
+from keyedbatch._sharing import link_to
+
+_MANY_KEYS = 8  # From here, listing the leaves costs less than cloning each.
+
+
+# A subclass may keep its class and attributes only through its own methods, so torch's functions would not do.
+def _clone(tensor: Tensor) -> Tensor:
+    return tensor.clone()
+
+
+def _detach(tensor: Tensor) -> Tensor:
+    return tensor.detach()
+
+
+def convert(node: N, fn: TensorFn, *, has_twins: bool = True) -> N:
+    """A result that shares nothing, from a function that may return some tensors as they are.
+
+    Were those kept, a row written to the result would change some leaves of the source and not others.
+    """
+    new = partial(_converted, fn, {}) if has_twins and not is_compiling() else fn
+    return map_values(node, new, objects=lambda leaf, ndim: map_held(leaf, fn, ndim=ndim))
+
+
+def _converted(fn: TensorFn, done: dict[int, tuple[Tensor, Tensor]], tensor: Tensor) -> Tensor:
+    """A tensor that is stored under two keys arrives as one. `done` keeps it alive, so that its id stays its own."""
+    if id(tensor) not in done:
+        new = fn(tensor)
+        done[id(tensor)] = tensor, tensor.clone() if new is tensor else new
+    return done[id(tensor)][1]
+
+
+def move(node: N, how: Move) -> N:
+    tensors = tensors_of(node)
+    if not how.changes_any(tensors):
+        return copy_nodes(node)
+    return convert(node, how, has_twins=not is_compiling() and len(set(map(id, tensors))) < len(tensors))
+
+
+def pin(node: N) -> N:
+    if all([tensor.is_pinned() for tensor in tensors_of(node)]):
+        return copy_nodes(node)
+    result = convert(node, _pinned_copy)
+    for part in nodes_of(result):  # Unlike a cast, pinning also concerns lengths.
+        for leaf in dict.values(part):
+            if isinstance(leaf, Ragged):
+                flat = leaf._flat
+                leaf._store.replace(Flat(flat.values, [level.pin_memory() for level in flat.levels], flat.names))
+    return result
+
+
+def _pinned_copy(tensor: Tensor) -> Tensor:
+    return (tensor.clone() if tensor.is_pinned() else tensor).pin_memory()
+
+
+def clone(node: N, copy: TensorFn = _clone) -> N:
+    def clone_object(leaf: Any, ndim: int) -> Any:
+        return map_held(leaf, copy, ndim=ndim, own_items=True)
+
+    if copy is _clone and len(node) >= _MANY_KEYS and not is_compiling():
+        tensors = data_of(node)
+        if tensors and foreach.can_read(tensors):
+            return map_values(node, partial(_next_clone, iter(tensors), iter(clone_all(tensors))), objects=clone_object)
+    return map_values(node, copy, objects=clone_object)
+
+
+def _next_clone(originals: Any, clones: Any, tensor: Tensor) -> Tensor:
+    """Another thread may have given a `Ragged` new values since they were listed."""
+    new: Tensor = next(clones)
+    return new if next(originals) is tensor else tensor.clone()
+
+
+def detach(node: N, *, depth: int = 0) -> N:
+    entries: dict[str, Any] = {}
+    for key, value in dict.items(node):
+        if isinstance(value, (Tensor, Ragged)):
+            entries[key] = value.detach()
+        elif isinstance(value, Node):
+            entries[key] = detach(value, depth=depth + 1)
+        else:
+            entries[key] = _detach_object(node, value)
+    result = make_like(node, entries, depth=depth)
+    for key in list(node._links or ()):
+        link = link_at(node, key)
+        if link is not None and isinstance(link.source, OneRow) and link.convert is None:
+            attach(result, key, link_to(OneRow(link.source.kind, link.source.place.outside_autograd())))
+        else:
+            carry_link(node, key, result, key, convert=_detach_item)
+    return result
+
+
+def _detach_object(node: Node, leaf: Any) -> Any:
+    if not any([tensor.requires_grad for tensor in held_tensors(leaf, ndim=node._ndim)]):
+        return leaf
+    if not (isinstance(leaf, Column) and node._ndim):
+        return _detach_item(leaf)
+    size = node.batch_size
+    return column_rows.view(leaf, size, column_rows.numbers_of(leaf, size), convert=_detach_item)
+
+
+def _detach_item(item: Any) -> Any:
+    return map_held(item, _detach, ndim=0)

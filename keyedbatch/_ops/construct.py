@@ -1,0 +1,99 @@
+"""The constructor."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.types import Device
+
+from keyedbatch._core.casts import move
+from keyedbatch._core.entry import Entry
+from keyedbatch._core.fitting import regroup
+from keyedbatch._core.links import carry_links
+from keyedbatch._core.node import Node, set_state
+from keyedbatch._core.structure import put
+from keyedbatch._core.values import as_dict, infer_size, leading_shapes, own_size, size_of_rank
+from keyedbatch._moves import Move
+from keyedbatch._rules.dims import Shape, as_int, as_names, as_size
+from keyedbatch._rules.errors import listed
+
+
+def as_mapping(data: Any) -> Any:
+    if isinstance(data, (dict, Mapping)):
+        return data
+    if isinstance(data, (Tensor, str)):
+        raise ValueError(f"expected a mapping or (key, value) pairs, found a {type(data).__name__}; give it a key")
+    try:
+        pairs = data if hasattr(data, "keys") else list(data)
+        if isinstance(pairs, list) and pairs and isinstance(pairs[0], Mapping):
+            raise ValueError("found a sequence of mappings; kb.collate turns samples into a batch")
+        return dict(pairs)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"expected a mapping or (key, value) pairs: {error}") from None
+
+
+class Construct(Node):
+    __slots__ = ()
+
+    def __init__(
+        self,
+        data: Any = (),
+        /,
+        batch_size: Sequence[int] | int | None = None,
+        *,
+        batch_dims: int | None = None,
+        names: Sequence[str | None] | None = None,
+        device: Device = None,
+        **leaves: Any,
+    ) -> None:
+        if len(self):  # Dynamo in torch 2.11 takes any dict subclass for true.
+            raise ValueError("a container is initialised once; use update(), or build another")
+        size: Shape | None = None if batch_size is None else as_size(batch_size)
+        entries = data
+        if type(data) is not dict:
+            source = as_mapping(data) if not isinstance(data, tuple) or data else {}
+            entries, own = as_dict(source), own_size(source)
+            if own is not None:
+                if size is None and (batch_dims is None or 0 <= batch_dims <= len(own)):
+                    size = own[:batch_dims]
+                if names is None and size is not None and size == own[: len(size)]:
+                    names = getattr(source, "names", [None] * len(own))[: len(size)]
+        merged = ({**entries, **leaves} if len(entries) else leaves) if leaves else entries
+        if size is None:
+            size = infer_size(merged, self._rank) if batch_dims is None else size_of_rank(merged, as_int(batch_dims))
+        elif batch_dims is not None and batch_dims != len(size):
+            raise ValueError(f"batch_size {tuple(size)} does not have batch_dims={batch_dims}; pass only one of them")
+
+        cls, entry = type(self), Entry(self)
+        try:
+            if isinstance(entries, Node):
+                copied = regroup(entries, size)
+                copied.names = copied.names if names is None else names
+                self._become(copied)
+                for key, value in leaves.items():
+                    entry.assign(self, (key,), value)
+            else:
+                entry.fill(self, merged, size, None if names is None else as_names(names, len(size)), 0)
+            for field in cls._fields:
+                if not dict.__contains__(self, field):
+                    raise KeyError(f"{type(self).__name__} requires key {field!r}; found {listed(map(repr, self))}")
+            if device is not None:
+                moved = move(self, Move((), {"device": device}, spare_integers=True))
+                entry.stored.clear()
+                entry.undo()  # The given children are replaced by moved ones, so they are free again.
+                for key, value in dict.items(moved):
+                    put(self, key, value)
+                self._links = None
+                carry_links(moved, self)
+        except Exception:
+            entry.undo()
+            raise
+        # Without any shape to go by, the class keeps its rank for the next rebuild.
+        if cls is not cls._classes[len(size)] and (size or leading_shapes(self, 1)):
+            self._class = cls._classes[len(size)]
+
+    def _become(self, other: Node) -> None:
+        """Take over the contents of a container that nobody else holds."""
+        dict.update(self, dict.items(other))
+        set_state(self, ndim=other._ndim, size=other._size, names=other._names, depth=0)
+        carry_links(other, self)

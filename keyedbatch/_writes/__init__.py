@@ -1,0 +1,1 @@
+"""Writes into existing leaves: one plan that checks everything, then one commit."""
