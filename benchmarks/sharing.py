@@ -1,5 +1,6 @@
 """Columns and `Ragged` leaves cost the rows that are touched, and a row write costs the same into any memory."""
 
+import itertools
 import math
 import tempfile
 from pathlib import Path
@@ -8,7 +9,7 @@ import torch
 from tensordict import TensorDict
 
 import keyedbatch as kb
-from benchmarks.harness import geomean, heading, race, row, target, tree
+from benchmarks.harness import geomean, heading, loop, race, row, target, tree
 from benchmarks.operations import bind
 
 ONE_DIM = """
@@ -68,18 +69,18 @@ def few_rows():
 def row_writes(folder):
     heading("a row write of small tensors", "ours", "tensordict", "ratio")
     ratios = {"torch": [], "NumPy": [], "a file": []}
-    for leaves in 3, 8, 64:
-        data = tree(leaves, [256])
+    for leaves, nested in itertools.product((3, 8, 64), (False, True)):
+        data, label = tree(leaves, [256], nested=nested), f"{leaves} leaves, {'nested' if nested else 'flat'}"
         source = kb.BatchedDict(data)[0].clone()
         memories = {
             "torch": data,
-            "NumPy": {key: torch.from_numpy(tensor.numpy().copy()) for key, tensor in data.items()},
-            "a file": kb.create(folder / str(leaves), source, [256]).to_dict(),
+            "NumPy": loop(lambda tensor: torch.from_numpy(tensor.numpy().copy()), data),
+            "a file": kb.create(folder / label, source, [256]).to_dict(),
         }
         for memory, tensors in memories.items():
             classes = kb.BatchedDict, TensorDict
             scopes = [{"b": cls(tensors, [256]), "row": cls(source.to_dict(), [])} for cls in classes]
-            ratios[memory] += row(f"{leaves} leaves in {memory}", race(*[bind("b[3] = row", s) for s in scopes]))
+            ratios[memory] += row(f"{label}, in {memory}", race(*[bind("b[3] = row", s) for s in scopes]))
     for memory, found in ratios.items():
         target(f"into {memory}", geomean(found), at_least=0.8)
 

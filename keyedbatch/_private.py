@@ -15,6 +15,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 __all__ = ["default_collate_fn_map", "pytree"]
 
 CHECKPOINT = "tag_activation_checkpoint"
+_DISPATCH_FRAME = "dispatch_torch_function"
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -82,6 +83,12 @@ def autograd_refuses_write(tensor: Tensor) -> bool:
     return tensor.requires_grad and (tensor.is_leaf or (base is not None and base.is_leaf))
 
 
+def outside_graph(fn: F, reason: str) -> F:
+    """Break the graph that Dynamo is tracing, and keep it out of `fn`. With `fullgraph`, it raises with the reason."""
+    torch._dynamo.graph_break(msg=reason)
+    return torch.compiler.disable(fn)  # type: ignore[no-any-return]
+
+
 def call_checkpoint(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Dynamo sends `checkpoint` to `__torch_function__`, named `CHECKPOINT`. Call it with the operands in a closure."""
     options = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
@@ -114,7 +121,7 @@ def traced_operator() -> str | None:
     this function while it traces, so the operator can be read from its stack.
     """
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "dispatch_torch_function":
+    while frame is not None and frame.f_code.co_name != _DISPATCH_FRAME:
         frame = frame.f_back
     if frame is None or frame.f_back is None:
         return None

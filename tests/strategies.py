@@ -4,6 +4,7 @@ The model never calls an operation of the package. What an operation does to row
 on a tensor of row numbers whose shape is the batch size.
 """
 
+import copy
 import dataclasses
 import math
 import warnings
@@ -28,6 +29,20 @@ LENGTHS = st.sampled_from([2, 3, 1, 2, 3, 4, 1, 0])
 @dataclasses.dataclass
 class Column:
     items: list  # One per row, flat.
+
+
+@dataclasses.dataclass
+class Uneven:
+    """What a `Ragged` holds."""
+
+    rows: list
+    dtype: torch.dtype
+    features: tuple
+    names: list
+
+    @classmethod
+    def of(cls, ragged):
+        return cls(ragged.tolist(), ragged.dtype, tuple(ragged.values.shape[1:]), ragged.names)
 
 
 @dataclasses.dataclass
@@ -62,16 +77,9 @@ class Tree:
             if isinstance(value, Tree):
                 value = value.build(reverse)
             elif isinstance(value, Column):
-                value = nest(value.items, self.size)
+                value = kb.Column(nest(value.items, self.size)) if self.size else value.items[0]
             data[key] = value
-        if not any(isinstance(value, Column) and not value.items for value in self.entries.values()):
-            return BatchedDict(data, self.size, names=self.names)
-        # An empty list would be stored as a tensor, so the way to an empty column is to cut a full one down.
-        full = like(self, 0, [n or 1 for n in self.size])
-        full.entries = {key: full.entries[key] if isinstance(self.entries[key], Column) else None for key in data}
-        result = full.build()[tuple(slice(n) for n in self.size)].clone()
-        result.update({key: value for key, value in data.items() if not isinstance(value, list)})
-        return result
+        return BatchedDict(data, self.size, names=self.names)
 
     def map(self, fn, *others):
         """Run `fn` on each tensor, with the tensors of `others` at the same key."""
@@ -226,6 +234,10 @@ def check_invariant(batch, parent=()):
             assert value.shape[: len(size)] == size
         elif isinstance(value, list):
             unnest(value, size)
+        elif isinstance(value, kb.Ragged):
+            assert value.batch_size[: len(size)] == size
+            for level, below in zip(value.lengths, [*value.lengths[1:], value.values]):
+                assert (level >= 0).all() and level.sum() == len(below)
 
 
 def snapshot(batch):
@@ -237,7 +249,9 @@ def snapshot(batch):
         elif isinstance(value, torch.Tensor):
             value = value.detach().clone()
         elif isinstance(value, list):
-            value = Column(unnest(value, size))
+            value = Column(copy.deepcopy(unnest(value, size)))
+        elif isinstance(value, kb.Ragged):
+            value = Uneven.of(value)
         entries[key] = value
     return Tree(size, batch.names, entries)
 
@@ -256,6 +270,8 @@ def assert_matches(batch, tree, *, exact=True):
         elif isinstance(expected, torch.Tensor):
             assert_same(found, expected, exact=exact)
             pairs.append((found, expected))
+        elif isinstance(expected, Uneven):
+            assert Uneven.of(found) == expected, key
         else:
             assert found == (nest(expected.items, tree.size) if isinstance(expected, Column) else expected), key
     return pairs
@@ -343,4 +359,5 @@ def assert_refused(batch, error, match, operation):
     with pytest.raises(error, match=match):
         operation()
     assert_matches(batch, before)
+    check_invariant(batch)
     assert all(a is b for a, b in zip(batch.values(), held))

@@ -104,6 +104,16 @@ def test_is_view():
     assert _private.is_view(torch.zeros(2)[0]) and not _private.is_view(torch.zeros(2)[0].clone())
 
 
+def test_outside_graph():
+    def probe(t):
+        return _private.outside_graph(lambda: t * _private.is_eager(), "my reason")() + 1
+
+    with pytest.raises(RuntimeError, match="my reason"):
+        compiled(probe)(torch.ones(1))
+    torch.compiler.reset()
+    assert torch.compile(probe, backend="eager")(torch.ones(1)) == 2
+
+
 def test_is_plain_compile():
     def probe(t):
         return t * _private.is_plain_compile()

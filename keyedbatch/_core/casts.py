@@ -1,10 +1,13 @@
 """Casts, clones and `detach` of a whole tree. Each shares every leaf with its source, or none."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.nn import Parameter
 
 from keyedbatch._columns import rows as column_rows
 from keyedbatch._columns.column import Column
@@ -12,16 +15,16 @@ from keyedbatch._core import foreach
 from keyedbatch._core.engine import TensorFn, map_values
 from keyedbatch._core.held import held_tensors, map_held
 from keyedbatch._core.links import attach, carry_link, link_at
-from keyedbatch._core.node import N, Node, data_of, make_like, nodes_of, tensors_of
+from keyedbatch._core.node import N, Node, make, make_like, nodes_of, tensors_of
 from keyedbatch._core.structure import copy_nodes
 from keyedbatch._moves import Move
-from keyedbatch._private import clone_all
+from keyedbatch._private import clone_all, is_eager
 from keyedbatch._ragged.flat import Flat
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._ragged.sharing import OneRow
 from keyedbatch._sharing import link_to
 
-_MANY_KEYS = 8  # From here, listing the leaves costs less than cloning each.
+_MANY_LEAVES = 5  # From here, one call for all leaves costs less than one for each.
 
 
 # A subclass may keep its class and attributes only through its own methods, so torch's functions would not do.
@@ -73,21 +76,36 @@ def _pinned_copy(tensor: Tensor) -> Tensor:
     return (tensor.clone() if tensor.is_pinned() else tensor).pin_memory()
 
 
-def clone(node: N, copy: TensorFn = _clone) -> N:
-    def clone_object(leaf: Any, ndim: int) -> Any:
-        return map_held(leaf, copy, ndim=ndim, own_items=True)
+def clone(node: N, *, memory_format: torch.memory_format | None = None) -> N:
+    if memory_format is not None:
+        copy = Move((), {"copy": True, "memory_format": memory_format}, spare_integers=True)
+        return map_values(node, copy, objects=lambda leaf, ndim: map_held(leaf, copy, ndim=ndim, own_items=True))
+    tensors: list[Tensor] = []
+    _list_unsubclassed(node, tensors)
+    in_bulk = len(tensors) >= _MANY_LEAVES and is_eager() and not foreach.needs_graph(tensors)
+    return _with_clones(node, iter(clone_all(tensors) if in_bulk else [tensor.clone() for tensor in tensors]), 0)
 
-    if copy is _clone and len(node) >= _MANY_KEYS and not is_compiling():
-        tensors = data_of(node)
-        if tensors and foreach.can_read(tensors):
-            return map_values(node, partial(_next_clone, iter(tensors), iter(clone_all(tensors))), objects=clone_object)
-    return map_values(node, copy, objects=clone_object)
+
+def _list_unsubclassed(node: Node, tensors: list[Tensor]) -> None:
+    for value in dict.values(node):
+        if type(value) is Tensor or type(value) is Parameter:
+            tensors.append(value)
+        elif isinstance(value, Node):
+            _list_unsubclassed(value, tensors)
 
 
-def _next_clone(originals: Any, clones: Any, tensor: Tensor) -> Tensor:
-    """Another thread may have given a `Ragged` new values since they were listed."""
-    new: Tensor = next(clones)
-    return new if next(originals) is tensor else tensor.clone()
+def _with_clones(node: N, clones: Iterator[Tensor], depth: int) -> N:
+    entries: dict[str, Any] = {}
+    for key, value in dict.items(node):
+        if type(value) is Tensor or type(value) is Parameter:
+            entries[key] = next(clones)
+        elif isinstance(value, Node):
+            entries[key] = _with_clones(value, clones, depth + 1)
+        elif isinstance(value, (Tensor, Ragged)):
+            entries[key] = value.clone()
+        else:
+            entries[key] = map_held(value, _clone, ndim=node._ndim, own_items=True)
+    return make(node, entries, ndim=node._ndim, size=node._size, names=node._names, depth=depth)
 
 
 def detach(node: N, *, depth: int = 0) -> N:

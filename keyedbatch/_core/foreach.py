@@ -51,11 +51,6 @@ def can_read(tensors: Sequence[Tensor]) -> bool:
     return is_eager() and _UNSUBCLASSED.issuperset(map(type, tensors)) and not needs_graph(tensors)
 
 
-def can_write(tensors: Sequence[Tensor]) -> bool:
-    """`can_read`, for the forms in place, which also refuse lazy conjugates and their imaginary parts."""
-    return can_read(tensors) and not any(map(Tensor.is_conj, tensors)) and not any(map(Tensor.is_neg, tensors))
-
-
 def wrapped(fn: Function, number: Any) -> Tensor | None:
     """The number as a tensor, if `fn` does the same with that to a float32 leaf on the CPU.
 
@@ -130,10 +125,16 @@ def run(node: N, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def run_in_place(
     fn: Function, lists: Sequence[Sequence[Tensor]], scalars: Sequence[Any], kwargs: dict[str, Any], kinds: Kinds
 ) -> bool:
-    """The form in place of `fn(*lists, *scalars, **kwargs)`. False, with nothing changed, if there is none."""
-    if len(lists[0]) < 2 or not _has_form(fn, len(lists), scalars, kwargs) or not can_write(list(chain(*lists))):
+    """The form in place of `fn(*lists, *scalars, **kwargs)`. False, with nothing changed, if there is none.
+
+    The lists must pass `can_read`.
+    """
+    if len(lists[0]) < 2 or not _has_form(fn, len(lists), scalars, kwargs):
         return False
     if scalars and any([dtype in _HALVES for dtype, _ in kinds]):  # On lists, torch would round the scalar first.
+        return False
+    # These forms refuse lazy conjugates, and their imaginary parts.
+    if any([dtype.is_complex for dtype, _ in kinds]) or any(map(Tensor.is_neg, lists[0])):
         return False
     try:
         _FORMS[fn][1](*_arguments(fn, lists, scalars, kinds), **kwargs)

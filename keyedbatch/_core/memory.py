@@ -32,18 +32,21 @@ def _reach(tensor: Tensor) -> int:
     return (1 + sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())])) * tensor.itemsize
 
 
-def _spans(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
+def _spans(tensors: Sequence[Tensor], *, contiguous: bool = False) -> tuple[list[int], list[int]]:
     """The address where each tensor starts, and the one where it ends."""
     starts = list(map(Tensor.data_ptr, tensors))
     for first, last, shift in file_aliases():  # Two mappings of one file count as one.
         starts = [start + shift if first <= start < last else start for start in starts]
-    sizes = map(_nbytes if all(map(Tensor.is_contiguous, tensors)) else _reach, tensors)
+    sizes = map(_nbytes if contiguous or all(map(Tensor.is_contiguous, tensors)) else _reach, tensors)
     return starts, list(map(operator.add, starts, sizes))
 
 
-def are_apart(tensors: Sequence[Tensor]) -> bool:
-    """Whether no two spans overlap. Tensors that interleave, such as the columns of a matrix, are not apart."""
-    starts, ends = _spans(tensors)
+def are_apart(tensors: Sequence[Tensor], *, contiguous: bool = False) -> bool:
+    """Whether no two spans overlap. Tensors that interleave, such as the columns of a matrix, are not apart.
+
+    `contiguous` says that all are known to be.
+    """
+    starts, ends = _spans(tensors, contiguous=contiguous)
     starts.sort()
     ends.sort()
     return all(map(operator.le, ends, starts[1:]))
@@ -69,7 +72,11 @@ class Memory:
         self.starts = [start for start, _ in spans]
         self.furthest = list(itertools.accumulate([end for _, end in spans], max))  # Among the spans so far.
 
-    def may_hold(self, tensor: Tensor) -> bool:
-        (start,), (end,) = _spans([tensor])
-        before = bisect.bisect_left(self.starts, end)
-        return before > 0 and self.furthest[before - 1] > start
+    def holds(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Those of these tensors that may have an element here, each once."""
+        found = {}
+        for tensor, start, end in zip(tensors, *_spans(tensors)):
+            before = bisect.bisect_left(self.starts, end)
+            if before > 0 and self.furthest[before - 1] > start:
+                found[id(tensor)] = tensor
+        return list(found.values())

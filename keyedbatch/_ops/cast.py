@@ -75,9 +75,7 @@ class Cast(Casts, Apply):
 
     def clone(self, *, memory_format: torch.memory_format | None = None) -> Self:
         """Copy all tensors and columns, with the lists, dicts and arrays that a column's items are made of."""
-        if memory_format is None:
-            return casts.clone(self)
-        return casts.clone(self, Move((), {"copy": True, "memory_format": memory_format}, spare_integers=True))
+        return casts.clone(self, memory_format=memory_format)
 
     def detach(self) -> Self:
         """The same data, outside autograd."""

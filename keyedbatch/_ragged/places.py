@@ -54,6 +54,9 @@ class Store:
         """Tell views that the values were written in place."""
         self.replace(self.flat.with_values(self.flat.values))
 
+    def is_watched(self) -> bool:
+        return self.watchers is not None and len(self.watchers) > 0
+
     def share_memory(self) -> None:
         """Move all the data to shared memory, as a view of a tensor moves its whole storage."""
         for tensor in (self.flat.values, *self.flat.levels):
@@ -183,7 +186,7 @@ class Place:
         runs, span = self.store.flat.below(self.depth), self.span()
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.detached):
             if span is None:
-                signed(runs.values).index_put_((runs.find(self.positions)[1],), signed(values))
+                signed(runs.values)[runs.find(self.positions)[1]] = signed(values)
             else:
                 runs.narrow(*span, self.positions.shape).values.copy_(values)
         self.store.note_new_values()
@@ -214,7 +217,7 @@ class RowWrite(Edit):
         place, store = self.place, self.place.store
         if (store.in_shared_memory or store.row_of is not None) and not self._keeps_lengths():
             store.check_resizable()
-        if is_dynamo_compiling() and store.watchers is not None and len(store.watchers) > 0:
+        if is_dynamo_compiling() and store.is_watched():
             raise ValueError(SHARED_OUTSIDE_COMPILED_CODE)
         if store.deepest > place.depth:
             fixed = max([inner.depth for inner in store.inner_places or ()], default=0) - place.depth
@@ -230,8 +233,8 @@ class RowWrite(Edit):
         with locked():
             if not self._keeps_lengths():
                 store.replace(self._rebuilt(store.flat))
-                if store.watchers is not None and len(store.watchers) > 0:
-                    refresh_links(store.watchers)
+                if store.is_watched():
+                    refresh_links(store.watchers or set())
             elif self.rows.values.shape[0]:
                 place.write_values(self.rows.values)
 

@@ -1,6 +1,7 @@
 """The plan of a write: the tensors to change, what goes into them, and the edits of other leaves."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -37,14 +38,15 @@ class Plan:
         sources: Tensors, or numbers to fill with.
         edits: Writes to columns and `Ragged` leaves. They have their own copies of what they write.
         followers: What must follow the tensors' writes, where those are the values of a `Ragged`.
+        in_bulk: Whether torch's forms for lists take all targets and sources, which no graph then records.
     """
 
-    __slots__ = ("edits", "followers", "index", "node", "non_blocking", "sources", "targets")
+    __slots__ = ("edits", "followers", "in_bulk", "index", "node", "non_blocking", "sources", "targets")
 
     def __init__(self, node: Node) -> None:
         self.node = node
         self.index: Any = ()
-        self.non_blocking = False
+        self.non_blocking = self.in_bulk = False
         self.targets: list[Tensor] = []
         self.sources: list[Any] = []
         self.edits: list[Edit] = []
@@ -56,45 +58,54 @@ class Plan:
         return locate(error, *paths[0]) if paths else locate(error)
 
     def checked(self) -> Self:
-        if not is_compiling():
-            self.check_targets()
+        index, targets, sources = self.index, self.targets, self.sources
+        tensors = targets + sources
+        self.in_bulk = foreach.can_read(tensors)
+        if not self.in_bulk:
+            tensors = _tensors_among(tensors)
+        if type(index) is not int and not isinstance(index, slice):
+            tensors += _tensors_among(index if isinstance(index, tuple) else [index])
+        contiguous = self.in_bulk and all(map(Tensor.is_contiguous, tensors))
+        if self.in_bulk or not is_compiling():
+            self.check_targets(contiguous=contiguous)
         if self.edits and is_eager():
-            for edit in self.edits:
-                edit.check_beside(self.targets)
-            if any_shared(self.targets) and any([edit.stays_in_process() for edit in self.edits]):
-                raise ValueError(OTHER_PROCESSES)
-        self._read_first()
+            self._check_edits()
+        if not (self.in_bulk or have_addresses(tensors)):
+            copy = torch.clone if is_whole(index) else snapshot
+            self.sources = [copy(source) if isinstance(source, Tensor) else source for source in sources]
+        elif not are_apart(tensors, contiguous=contiguous):
+            self._read_first()
         return self
 
-    def check_targets(self) -> None:
+    def check_targets(self, *, contiguous: bool) -> None:
+        """`contiguous` says that all targets are known to be."""
+        if self.in_bulk and contiguous and not any(map(Tensor.is_inference, self.targets)):
+            return  # Nothing else can make a tensor unwritable.
         for target, source in zip(self.targets, self.sources):
             with_grad = isinstance(source, Tensor) and source.requires_grad
-            if with_grad or target.requires_grad or target.is_inference() or not target.is_contiguous():
-                try:
+            try:
+                if with_grad or target.requires_grad or target.is_inference() or not target.is_contiguous():
                     check_writable(target, with_grad=with_grad)
-                except ValueError as error:
-                    raise self.located(error, target) from None
+            except ValueError as error:
+                raise self.located(error, target) from None
+
+    def _check_edits(self) -> None:
+        for edit in self.edits:
+            edit.check_beside(self.targets)
+        if any_shared(self.targets) and any([edit.stays_in_process() for edit in self.edits]):
+            raise ValueError(OTHER_PROCESSES)
 
     def _read_first(self) -> None:
         """Copy the sources, and the index, that might be overwritten before they are read."""
         index, targets = self.index, self.targets
-        picks = index if isinstance(index, tuple) else (index,)
-        read = [value for value in (*self.sources, *picks) if isinstance(value, Tensor)]
-        if not (is_eager() and have_addresses(targets + read)):
-            copy = torch.clone if is_whole(index) else snapshot
-            self.sources = [copy(source) if isinstance(source, Tensor) else source for source in self.sources]
-            return
-        if are_apart(targets + read):
-            return
         if not are_apart(targets):
             self._check_twins()
         written = Memory([target[index] for target in targets] if makes_views(index) else targets)
-
-        def apart(value: Any) -> Any:
-            return value.clone() if isinstance(value, Tensor) and written.may_hold(value) else value
-
-        self.sources = [apart(source) for source in self.sources]
-        self.index = tuple(map(apart, index)) if isinstance(index, tuple) else apart(index)
+        picks = index if isinstance(index, tuple) else (index,)
+        copies = {id(tensor): tensor.clone() for tensor in written.holds(_tensors_among([*self.sources, *picks]))}
+        self.sources = [copies.get(id(source), source) for source in self.sources]
+        picks = tuple([copies.get(id(pick), pick) for pick in picks])
+        self.index = picks if isinstance(index, tuple) else picks[0]
 
     def _check_twins(self) -> None:
         seen: dict[Any, Any] = {}
@@ -116,16 +127,40 @@ class Plan:
                 edit.commit()
 
     def write_tensors(self) -> None:
-        index, eager = self.index, is_eager()
-        if is_whole(index):
-            _copy(self.targets, self.sources, non_blocking=self.non_blocking)
+        index, targets, sources = self.index, self.targets, self.sources
+        if targets and self._wrote_in_bulk():
             return
-        for target, source in zip(self.targets, self.sources):
-            if target.dtype in STAND_INS:
-                target, source = signed(target), signed(torch.as_tensor(source, dtype=target.dtype))
+        whole, eager = is_whole(index), is_eager()
+        for target, source in zip(targets, sources):
             if eager:
-                _refresh(target)
-            target[index] = source
+                # Once an earlier write has put its base in a graph, torch takes a view for a leaf until this is read.
+                _ = target.grad_fn
+            if whole and isinstance(source, Tensor):
+                target.copy_(source, self.non_blocking)
+            elif whole:
+                target.fill_(source)
+            elif target.dtype in STAND_INS:
+                signed(target)[index] = signed(torch.as_tensor(source, dtype=target.dtype))
+            else:
+                target[index] = source
+
+    def _wrote_in_bulk(self) -> bool:
+        index, targets, sources = self.index, self.targets, self.sources
+        whole = is_whole(index)
+        try:
+            if self.in_bulk and (type(index) is int or makes_views(index)):
+                _copy_all(targets if whole else list(map(itemgetter(index), targets)), sources, self.non_blocking)
+                return True
+            if whole and all([type(source) is int and source == 0 for source in sources]) and foreach.can_read(targets):
+                _zero_all(targets)
+                return True
+        except RuntimeError:
+            pass  # These forms refuse lazy conjugates and some dtypes. To write the same again does no harm.
+        return False
+
+
+def _tensors_among(values: Sequence[Any]) -> list[Tensor]:
+    return [value for value in values if isinstance(value, Tensor)]
 
 
 def _agree(a: Any, b: Any) -> bool:
@@ -133,26 +168,3 @@ def _agree(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         b = b.to(a.device)
     return bool(torch.as_tensor((a == b) | ((a != a) & (b != b))).all())
-
-
-def _refresh(target: Tensor) -> None:
-    """Once an earlier write has put its base in a graph, torch takes a view for a leaf until `grad_fn` is read."""
-    _ = target.grad_fn
-
-
-def _copy(targets: list[Tensor], sources: Sequence[Any], *, non_blocking: bool) -> None:
-    eager = is_eager()
-    if eager and len(targets) > 1:
-        if all([type(source) is int and source == 0 for source in sources]) and foreach.can_write(targets):
-            _zero_all(targets)
-            return
-        if foreach.can_write([*targets, *sources]) and STAND_INS.keys().isdisjoint([t.dtype for t in targets]):
-            _copy_all(targets, sources, non_blocking)
-            return
-    for target, source in zip(targets, sources):
-        if eager:
-            _refresh(target)
-        if isinstance(source, Tensor):
-            target.copy_(source, non_blocking)
-        else:
-            target.fill_(source)

@@ -5,17 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from keyedbatch._columns import rows as column_rows
 from keyedbatch._columns.column import Column
 from keyedbatch._columns.items import same
+from keyedbatch._columns.lines import has_sharers
+from keyedbatch._columns.nesting import lines_of
 from keyedbatch._core.engine import stand_in
 from keyedbatch._core.links import link_at
 from keyedbatch._core.node import N, Node
 from keyedbatch._core.pairs import describe
 from keyedbatch._core.values import as_dict, as_leaf
-from keyedbatch._private import is_eager, is_readable
+from keyedbatch._private import is_eager, is_readable, outside_graph
 from keyedbatch._ragged.parse import SEQUENCES, Nest
 from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._ragged.sharing import OneRow
@@ -25,7 +27,7 @@ from keyedbatch._rules.errors import different_keys, locate
 from keyedbatch._rules.indices import device_of, in_range, is_whole, makes_views, with_fixed_bounds
 from keyedbatch._rules.keys import Path
 from keyedbatch._rules.writable import check_writable
-from keyedbatch._sharing import Edit, Link
+from keyedbatch._sharing import SHARED_OUTSIDE_COMPILED_CODE, Edit, Link
 from keyedbatch._writes.objects import check_constant, plan_single, plan_single_ragged, read_items
 from keyedbatch._writes.plan import Plan, twins_error
 
@@ -39,7 +41,7 @@ class RowPlan(Plan):
     __slots__ = ("given", "ndim", "size")
 
     def __init__(self, node: Node, size: Shape) -> None:
-        super().__init__(node)
+        Plan.__init__(self, node)
         self.size, self.ndim = tuple(size), node._ndim
         self.given: dict[int, Any] = {}  # What each column and `Ragged` is to get, by its id.
 
@@ -53,10 +55,11 @@ class RowPlan(Plan):
             raise ValueError(f"expected a mapping with the container's keys, or a number; found {describe(rows)}")
 
     def _add_rows(self, node: Node, rows: Any) -> None:
-        source = _current(rows) if isinstance(rows, Node) else as_dict(rows)
+        source = _current(rows) if isinstance(rows, Node) and rows._links is not None else as_dict(rows)
         if dict.keys(source) != dict.keys(node):
             raise different_keys(node, source, "the assigned rows")
         size, ndim, has_links = self.size, self.ndim, node._links is not None
+        targets, sources = self.targets, self.sources
         try:
             for key, target in dict.items(node):
                 value = dict.get(source, key)
@@ -67,12 +70,12 @@ class RowPlan(Plan):
                         isinstance(value, Tensor)
                         and value.dtype is target.dtype
                         and value.shape == size + tuple(target.shape)[ndim:]
-                        and value.device == target.device
+                        and ((value.is_cpu and target.is_cpu) or value.device == target.device)
                         and value.layout is torch.strided
                     ):
                         value = self._convert(node, target, value, rows)
-                    self.targets.append(target)
-                    self.sources.append(value)
+                    targets.append(target)
+                    sources.append(value)
                 elif isinstance(target, Node):
                     self.add(target, value)
                 else:
@@ -188,9 +191,7 @@ class _LinkedWrite(Edit):
 
 def _current(rows: Node) -> dict[str, Any]:
     """The values of `rows`. Those that view a single row in compiled code are read anew, as nothing refreshes them."""
-    if rows._links is None:
-        return rows
-    links = [(key, link_at(rows, key)) for key in rows._links]
+    links = [(key, link_at(rows, key)) for key in rows._links or ()]
     untold = {key: link.current() for key, link in links if link is not None and link.holder is None}
     return dict(dict.items(rows)) | untold
 
@@ -204,8 +205,23 @@ def _indexed_size(size: Shape, index: Any) -> Shape:
     return size if is_whole(index) else stand_in(size, device_of(index))[index].shape
 
 
+def _has_views_to_tell(node: Node) -> bool:
+    """Whether a write would have to be pushed to a column's views or to single rows, which no graph can do."""
+    for value in dict.values(node):
+        if isinstance(value, Node) and _has_views_to_tell(value):
+            return True
+        if isinstance(value, Column) and any([has_sharers(line) for line in lines_of(value)]):
+            return True
+        if isinstance(value, Ragged) and value._store.is_watched():
+            return True
+    return node._links is not None and any([link.holder is not None for link in node._links.values()])
+
+
 def write_rows(node: Node, index: Any, rows: Any, *, non_blocking: bool = False) -> None:
     """`node[index] = rows`, for an int, a slice, or an index that `resolve_index` returned. `()` is all rows."""
+    if is_dynamo_compiling() and _has_views_to_tell(node):
+        outside_graph(write_rows, SHARED_OUTSIDE_COMPILED_CODE)(node, index, rows, non_blocking=non_blocking)
+        return
     if type(index) is not int and is_eager():
         index = with_fixed_bounds(index)
     plan = RowPlan(node, _indexed_size(node.batch_size, index))

@@ -8,6 +8,7 @@ import torch
 
 import keyedbatch as kb
 from keyedbatch import BatchedDict
+from tests.strategies import assert_refused
 
 
 def test_arrays_that_overlap_are_read_before_they_are_written():
@@ -111,3 +112,77 @@ def test_rows_without_values_cannot_change_the_features_of_a_ragged():
     with pytest.raises(ValueError, match=r"'r'.*features"):
         b[:] = {"r": kb.Ragged.from_lengths(torch.zeros(0, 4), [0, 0])}
     assert b["r"].tolist() == [[1], [2]]
+
+
+class Tagged(torch.Tensor):
+    """As torchvision's tensors do, it keeps its class and attributes through a few of its own methods only."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs or {})
+        if func in (torch.Tensor.clone, torch.Tensor.to, torch.Tensor.detach) and result is not args[0]:
+            result = result.as_subclass(cls)
+            result.tag = args[0].tag
+        return result
+
+
+@pytest.mark.parametrize("others", [0, 20])
+@pytest.mark.parametrize(
+    "call",
+    [torch.clone, torch.detach, BatchedDict.double, lambda b: b.to(torch.float64), lambda b: b.to("cpu", copy=True)],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_subclass_keeps_its_class_and_attributes(dtype, call, others):
+    leaf = torch.ones(2, dtype=dtype).as_subclass(Tagged)
+    leaf.tag = "xyxy"
+    result = call(BatchedDict({f"k{i}": torch.ones(2) for i in range(others + 1)}, boxes=leaf))["boxes"]
+    assert (type(result), result.tag) == (Tagged, "xyxy")
+
+
+def test_stacking_into_a_strided_row_writes_it():
+    buffer = BatchedDict(x=torch.zeros(4, 5), batch_dims=2)
+    torch.stack([BatchedDict(x=torch.ones(3))], 1, out=buffer.transpose(0, 1)[:3, :1])
+    assert buffer["x"][0].tolist() == [1, 1, 1, 0, 0] and buffer["x"].sum() == 3
+
+
+def allocated_by(write):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        write()
+    return max(event.cpu_memory_usage for event in profile.events())
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+@pytest.mark.parametrize(
+    ("write", "expected"),
+    [
+        (lambda a, b: a.copy_(b), 2),
+        (lambda a, b: a.add_(b), 3),
+        (lambda a, b: a.mul_(b["x"][:, 0]), 2),
+        (lambda a, b: a.__setitem__(slice(None), b), 2),
+        (lambda a, b: a.copy_(b.apply(lambda t: t.view(torch.int32))), 2**30),
+        (lambda a, b: torch.cat([b[:5], b[5:]], out=a), 2),
+        (lambda a, b: torch.stack([b[:2048], b[2048:]], out=a.view(2, -1)), 2),
+    ],
+)
+def test_work_on_mapped_files_copies_neither(write, expected, tmp_path):
+    a, b = (kb.create(tmp_path / name, {"x": torch.zeros(1024)}, [4096]).fill_(n) for n, name in enumerate("ab", 1))
+    assert allocated_by(lambda: write(a, b)) <= a.nbytes // 4
+    assert kb.load(tmp_path / "a").eq(expected).all()
+
+
+@pytest.mark.parametrize("width", [4, 1 << 19], ids=["small", "large"])
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("join", [torch.cat, torch.stack])
+def test_joining_into_out_gives_what_joining_gives(join, dim, width):
+    parts = [
+        BatchedDict(x=torch.rand(1, 2, width), id=[[f"{n}a", f"{n}b"]], r=kb.Ragged([[[n], []]]), batch_dims=2)
+        for n in range(2)
+    ]
+    expected = join(parts, dim)
+    out = expected.new_zeros(expected.batch_size)
+    assert join(parts, dim, out=out) is out and out == expected
+    own_parts = out.chunk(2, dim) if join is torch.cat else out.unbind(dim)
+    assert join(own_parts[::-1], dim, out=out) == join(parts[::-1], dim)
+    narrow = out | {"x": out["x"].long()}
+    assert_refused(narrow, ValueError, "'x'.*cannot hold", lambda: join(parts, dim, out=narrow))

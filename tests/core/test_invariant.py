@@ -12,6 +12,7 @@ from keyedbatch import BatchedDict
 from tests.strategies import (
     DEVICE,
     assert_matches,
+    attempt,
     check_invariant,
     integers,
     like,
@@ -123,13 +124,19 @@ class Mutations(RuleBasedStateMachine):
     def write_rows(self, number, index, spoil):
         batch = self.pick(number)
 
-        def write():
-            rows = like(snapshot(batch[index]), spoil).build().to_dict()
-            if rows and spoil % 2:
-                rows[list(rows)[spoil % len(rows)]] = [0.5, "text", {}, torch.ones(7, device=DEVICE)][spoil // 2 % 4]
-            batch[index] = rows
-
-        self.attempt(write)
+        if isinstance(attempt(lambda: torch.empty(batch.batch_size)[index]), Exception):
+            assert not self.attempt(lambda: batch.__setitem__(index, 0))
+            return
+        rows = like(snapshot(batch[index]), spoil).build()
+        own = batch.clone()
+        own[index] = rows.to_dict()
+        assert own[index] == rows or index == [-1, 0]  # That names one row twice if there is only one.
+        # In the pool a leaf may stand under two keys, and then only all or nothing is promised.
+        self.attempt(lambda: batch.__setitem__(index, rows.to_dict()))
+        tensors = [key for key, value in rows.items() if isinstance(value, torch.Tensor)]
+        if tensors:
+            bad = ["text", {}, torch.ones(7, 7, device=DEVICE)][spoil % 3]
+            assert not self.attempt(lambda: batch.__setitem__(index, rows.to_dict() | {tensors[-1]: bad}))
 
     @rule(number=PICKS, name=st.sampled_from(["add_", "fill_", "copy_"]), operand=st.sampled_from([1, 0.5]) | PICKS)
     def write_whole(self, number, name, operand):

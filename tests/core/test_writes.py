@@ -1,12 +1,10 @@
 """A write that one leaf cannot take must be refused before any leaf changes."""
 
-import contextlib
-
 import pytest
 import torch
 
-from keyedbatch import BatchedDict
-from tests.strategies import assert_matches, assert_refused, check_invariant, sample, snapshot
+from keyedbatch import BatchedDict, Ragged
+from tests.strategies import assert_refused, check_invariant, sample
 
 
 def made_in_inference_mode():
@@ -41,28 +39,26 @@ LEAVES = {
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("leaf", LEAVES)
 def test_a_leaf_that_cannot_be_written(leaf, write):
-    b = BatchedDict(id=["a", "b"], x=torch.zeros(2), sub={"y": LEAVES[leaf]()})
-    rows = BatchedDict(id=["y", "z"], x=torch.ones(2), sub={"y": torch.ones(2, 2)})
+    b = BatchedDict(id=["a", "b"], r=Ragged([[0.0], []]), x=torch.zeros(2), sub={"y": LEAVES[leaf]()})
+    rows = BatchedDict(id=["y", "z"], r=Ragged([[1.0], []]), x=torch.ones(2), sub={"y": torch.ones(2, 2)})
     assert_refused(b, ValueError, r"\('sub', 'y'\)", lambda: WRITES[write](b, rows))
 
 
+@pytest.mark.parametrize("write", [name for name in WRITES if name != "fill"])
+def test_a_graph_cannot_be_written_into_a_chunk(write):
+    b = BatchedDict(id=["a", "b"], x=torch.zeros(2), y=torch.zeros(4).chunk(2)[0])
+    rows = BatchedDict(id=["y", "z"], x=torch.ones(2), y=torch.ones(2, requires_grad=True))
+    assert_refused(b, ValueError, "'y'.*autograd", lambda: WRITES[write](b, rows))
+
+
 @pytest.mark.parametrize("write", WRITES)
-@pytest.mark.parametrize(
-    ("target", "source"),
-    [
-        (lambda: torch.zeros(4).chunk(2)[0], lambda: torch.ones(2, requires_grad=True)),
-        (lambda: torch.zeros(2, dtype=torch.uint16), lambda: torch.ones(2, dtype=torch.uint16)),
-    ],
-    ids=["graph into a chunk", "uint16"],
-)
-def test_what_torch_may_refuse_is_all_or_nothing(target, source, write):
-    b = BatchedDict(id=["a", "b"], x=torch.zeros(2), y=target())
-    before = snapshot(b)
-    try:
-        WRITES[write](b, BatchedDict(id=["y", "z"], x=torch.ones(2), y=source()))
-    except (ValueError, RuntimeError):
-        assert_matches(b, before)
+def test_a_dtype_without_kernels_is_moved_but_not_added(write):
+    b = BatchedDict(id=["a", "b"], x=torch.zeros(2), y=torch.zeros(2, dtype=torch.uint16))
+    rows = BatchedDict(id=["y", "z"], x=torch.ones(2), y=torch.ones(2, dtype=torch.uint16))
+    if write == "add":
+        assert_refused(b, NotImplementedError, "'y'", lambda: WRITES[write](b, rows))
     else:
+        WRITES[write](b, rows)
         assert b["x"][0].item() == b["y"][0].item() == 1
 
 
@@ -111,8 +107,9 @@ def test_a_view_writes_through_to_the_tensors():
 )
 def test_a_write_under_fewer_batch_dims_cannot_break_the_source(view):
     b = BatchedDict(sub=BatchedDict(id=[["a", "b"], ["c", "d"]], batch_dims=2))
-    with contextlib.suppress(ValueError):
-        view(b)[0] = {"id": "z"}
+    assert_refused(b, ValueError, "list of 2 items", lambda: view(b).__setitem__(0, {"id": "z"}))
+    view(b)[0] = {"id": ["y", "z"]}
+    assert b["sub", "id"] == [["y", "z"], ["c", "d"]]
     check_invariant(b)
 
 
@@ -128,23 +125,22 @@ SHARING = {
     "cpu": lambda b: b.cpu(),
     "detach": lambda b: b.detach(),
     "contiguous": lambda b: b.contiguous(),
-    "clone": lambda b: b.clone(),
 }
 
 
 @pytest.mark.parametrize("way", SHARING)
-def test_a_write_through_shared_tensors_never_tears_a_row(way):
+def test_a_write_through_shared_tensors_reaches_the_whole_row(way):
     b = BatchedDict(x=[1, 2], id=["one", "two"])
-    with contextlib.suppress(ValueError):
-        SHARING[way](b)[0] = {"x": 9, "id": "nine"}
-    assert b[0].tolist() in ({"x": 1, "id": "one"}, {"x": 9, "id": "nine"})
+    SHARING[way](b)[0] = {"x": 9, "id": "nine"}
+    assert b[0].tolist() == {"x": 9, "id": "nine"}
 
 
 @pytest.mark.parametrize("own", [lambda b: b[:1].clone(), lambda b: b[[0]], lambda b: b[:1] + 0, lambda b: b.flip(0)])
 def test_a_result_with_its_own_tensors_takes_writes(own):
-    result = own(BatchedDict(x=[1, 2], id=["one", "two"]))
+    b = BatchedDict(x=[1, 2], id=["one", "two"])
+    result = own(b)
     result[0] = {"x": 9, "id": "nine"}
-    assert result[0].tolist() == {"x": 9, "id": "nine"}
+    assert result[0].tolist() == {"x": 9, "id": "nine"} and b == {"x": [1, 2], "id": ["one", "two"]}
 
 
 def test_a_child_that_a_refused_update_put_back_is_still_nested():

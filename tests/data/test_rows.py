@@ -1,4 +1,5 @@
 import functools
+import random
 from collections.abc import Sequence
 
 import numpy as np
@@ -140,3 +141,42 @@ def test_drop_last_drops_other_rows_each_epoch():
 def test_a_bad_size_is_refused_before_iteration(n, error):
     with pytest.raises(error):
         table(range(3)).batches(n)
+
+
+def edited(samples):
+    for sample in samples:
+        sample["n"] = sample["n"] * 2
+    return samples
+
+
+def in_place(change):
+    return lambda samples: (change(samples), samples)[1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        in_place(lambda s: s.sort(key=lambda row: -row["n"])),
+        in_place(random.Random(0).shuffle),
+        in_place(lambda s: s.append(s[0])),
+        in_place(lambda s: s.append({"n": 7, "id": "x"})),
+        in_place(lambda s: s.pop(1)),
+        in_place(lambda s: s.reverse()),
+        in_place(lambda s: s[1].update(id="changed")),
+        lambda s: s[1:] + s[:1],
+        lambda s: [s[2]] + s * 2,
+        edited,
+    ],
+)
+def test_a_collate_fn_can_treat_its_rows_as_a_list(change):
+    b = BatchedDict(n=[0, 1, 2], id=["a", "b", "c"])
+    seen = []
+
+    def collate(samples):
+        assert samples == list(b.rows())
+        samples = change(samples)
+        seen.extend(BatchedDict(sample, []).tolist() for sample in samples)
+        return kb.collate(samples)
+
+    (batch,) = DataLoader(b.rows(), 3, collate_fn=collate)
+    assert batch.tolist() == seen != b.tolist()

@@ -107,3 +107,12 @@ def test_keeping_thousands_of_small_batches_keeps_no_files_open():
     batches = list(loader(table(range(2000)).rows(), batch_size=1, prefetch_factor=16))
     assert len(os.listdir("/dev/fd")) < before + 20
     assert torch.cat(batches) == table(range(2000))
+
+
+@needs_fork
+@pytest.mark.filterwarnings("ignore:.*parse tensor invariant", "ignore:.*Sparse invariant")
+@pytest.mark.parametrize("size", [2, 400])
+def test_sparse_samples_are_collated_in_a_worker(size):
+    samples = [{"adjacency": (torch.eye(size) * n).to_sparse()} for n in (1, 2)]
+    (batch,) = loader(samples, batch_size=2, collate_fn=kb.collate)
+    assert batch["adjacency"].to_dense().equal(kb.collate(samples)["adjacency"].to_dense())

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 import keyedbatch as kb
-from keyedbatch import BatchedDict, Ragged
+from keyedbatch import BatchedDict, Ragged, _private
 
 
 class Step(BatchedDict):
@@ -198,12 +198,20 @@ RAGGED = """
     b += w
     r = b.r; r -= w[:2]
     b[0] = b[1]
+    b[1:] = b[:-1]
+    b[1:] += w[1:]; b[0] *= 2
+    head = b[:2]; b[0] = b[3]; head *= 2; return head
+    b[0], b[1] = b[1], b[0]
+    b[w > 0] = 0
     b["e"] = b.r.with_values(b.r.values * 2)
 """
 COLUMN = """
     b[1], b[1:], b * w, torch.cat([b, b]), torch.stack([b, b], 1), b.unbind(0)
     b[0] = b[1]; b[2:] = b[1:3]
     c = b * 2; c[0] = c[1]; return c
+    b[0], b[1] = b[1], b[0]
+    b[1:] += w[1:]
+    b.copy()[0] = b[1]; b[2].copy_(b[3]); return b.clone(), b.double(), b.detach(), b.eq(b)
 """
 STEP = """
     b[1:], b.exclude("x"), b.select("x"), torch.stack([b, b]), b.bfloat16(), isinstance(b[None], Step)
@@ -236,6 +244,8 @@ def test_copy_and_reflected_union_compile():
         grid="""
             torch.cat([b[i], b * w]).gather(1, i[None]).sum(0)
             c = b * 1; c *= w; c[0] = c[1]; return c
+            c = b * w; c[w > 0] = 1; c *= b; return c
+            c = b * 1; c[1:] = c[:-1]; c *= c; return c
             BatchedDict(a=[w[0, 0], w[1, 1]]), b * 2
             checkpoint(lambda c: torch.cat([c, c]).sin(), b, use_reentrant=False)
             checkpoint(lambda v, c: c.sin() * v, w, c=b, use_reentrant=False)
@@ -423,3 +433,47 @@ def test_cond_takes_a_container_from_a_closure_only():
         compiled(lambda b: torch.cond(w[0] > 0, lambda c: c.x * 2, lambda c: c.x * 3, (b,)))(b)
     fast = compiled(lambda b, flag: torch.cond(flag, lambda: b.x * 2, lambda: b.x * 3, ()))
     assert_same([fast(b, torch.tensor(flag)) for flag in (True, False)], [b.x * 2, b.x * 3])
+
+
+def mixed(n=4):
+    return ragged(n) | column(n)
+
+
+@pytest.mark.parametrize("view", [lambda b: b[:2], lambda b: b[::2], lambda b: b[0]])
+def test_a_compiled_write_reaches_views_that_were_made_outside(view):
+    f = function("b[0] = b[3]")
+    ours, theirs = inputs(mixed), inputs(mixed)
+    views = view(ours[0]), view(theirs[0])
+    with pytest.raises(TorchDynamoException, match=r"cannot reach the views.*clone\(\)"):
+        compiled(f)(*ours)
+    assert_same(ours, theirs)
+    torch.compiler.reset()
+    compiled(f, fullgraph=False)(*ours)
+    f(*theirs)
+    assert_same((ours, views[0]), (theirs, views[1]))
+
+
+@pytest.mark.parametrize("source", ["b *= 2", "b[0] = b[1]", "b * 2"])
+@pytest.mark.parametrize("view", [lambda b: b[1:], lambda b: b[::2]])
+def test_a_view_of_a_ragged_is_a_view_in_compiled_code(view, source):
+    f, results = function(source), []
+    for fn in compiled(f), f:
+        b, w, i = inputs(ragged)
+        part = view(b)
+        b[2] = b[0]
+        results.append((fn(part, w, i), b, part))
+    assert_same(*results)
+
+
+def test_a_view_of_a_column_that_compiled_code_made_refuses_writes():
+    b = column()
+    view = compiled(lambda b: b[1:])(b)
+    with pytest.raises(ValueError, match=r"'id'.*compiled code.*clone\(\)"):
+        view[0] = b[0]
+    assert b == column() | {"x": b["x"]} and not b["x"][0].equal(b["x"][1])
+
+
+def test_an_operator_that_cannot_be_told_is_refused(monkeypatch):
+    monkeypatch.setattr(_private, "_DISPATCH_FRAME", "renamed")
+    with pytest.raises(TorchDynamoException, match="add_"):
+        compiled(function("b += w"))(*inputs(flat))

@@ -87,3 +87,14 @@ def test_errors_of_the_function_keep_their_class():
         sample().apply(fail)
     with pytest.raises(RuntimeError, match="'x'"):
         sample().apply(lambda t: t.view(5))
+
+
+def test_an_error_keeps_its_cause():
+    cause = OSError("the disk")
+
+    def fail(tensor):
+        raise ValueError("no") from cause
+
+    with pytest.raises(ValueError, match=r"\('a', 'b'\).*no") as caught:
+        BatchedDict(a={"b": [1]}).apply(fail)
+    assert caught.value.__cause__ is cause

@@ -53,6 +53,12 @@ def check_all_reduce(rank, world, folder):
     assert kd.all_reduce(BatchedDict(x=[rank]), dist.ReduceOp.MAX) == {"x": [world - 1]}
 
 
+def check_all_reduce_of_a_view(rank, world, folder):
+    b = BatchedDict(x=[1, 1, 1], r=kb.Ragged([[1], [1, 1], [1]]))
+    kd.all_reduce(b[::2])
+    assert b == {"x": [world, 1, world], "r": kb.Ragged([[world], [1, 1], [world]])}
+
+
 def check_send_and_recv(rank, world, folder):
     if rank:
         kd.send(everything(rank), 0, tag=3)
@@ -195,4 +201,4 @@ def all_checks(rank, world, folder):
 
 @pytest.mark.parametrize("world", [2, 3])
 def test_collectives(world, tmp_path):
-    assert run_ranks(all_checks, world, tmp_path) == [13] * world
+    assert run_ranks(all_checks, world, tmp_path) == [14] * world
