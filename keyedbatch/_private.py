@@ -71,10 +71,6 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
-
-
 def autograd_refuses_write(tensor: Tensor) -> bool:
     """Whether autograd would refuse to record a write to this tensor."""
     base = tensor._base

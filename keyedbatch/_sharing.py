@@ -44,6 +44,18 @@ class Edit:
     def commit(self) -> None:
         raise NotImplementedError
 
+    def memory(self) -> list[Tensor]:
+        """The tensors that it may write to."""
+        return []
+
+    def target(self) -> object:
+        """Something that is equal for edits of the same rows of one leaf, whichever views they go through."""
+        return id(self)
+
+    def contradicts(self, other: Any) -> bool:
+        """Whether another edit of the same `target` writes something else to the same rows."""
+        return False
+
     def check_beside(self, targets: list[Tensor]) -> None:
         """Refuse if writing these tensors as well would tear a row of some other container."""
 

@@ -100,10 +100,6 @@ def test_version_of():
     assert _private.version_of(torch.inference_mode()(torch.zeros)(2)) is None
 
 
-def test_is_view():
-    assert _private.is_view(torch.zeros(2)[0]) and not _private.is_view(torch.zeros(2)[0].clone())
-
-
 def test_outside_graph():
     def probe(t):
         return _private.outside_graph(lambda: t * _private.is_eager(), "my reason")() + 1

@@ -85,11 +85,26 @@ class ItemWrite(Edit):
             )
         self._add(line, range(len(line)), list(items))
 
+    def target(self) -> object:
+        cells = [(line, places) for line, places, _ in self.segments[:1] + self.segments[-1:] if places]
+        return tuple([_cell_key(line, places[end]) for line, places in cells for end in (0, -1)])
+
+    def contradicts(self, other: Any) -> bool:
+        theirs = other._by_cell() if isinstance(other, ItemWrite) else {}
+        return any([not same(item, theirs.get(cell, item)) for cell, item in self._by_cell().items()])
+
+    def _by_cell(self) -> dict[object, Any]:
+        return {_cell_key(line, at): item for line, places, items in self.segments for at, item in zip(places, items)}
+
     def stays_in_process(self) -> bool:
         return any([_changes(segment) for segment in self.segments])
 
     def commit(self) -> None:
         commit_segments(self.segments)
+
+
+def _cell_key(line: Line, place: int) -> object:
+    return (id(line), place) if line._window is None else line._ids[place]
 
 
 def _changes(segment: Segment) -> bool:

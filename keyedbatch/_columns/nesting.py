@@ -8,7 +8,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from keyedbatch._columns.column import Column
-from keyedbatch._columns.items import as_lists, commit_segments, has_lines, types_of
+from keyedbatch._columns.items import Cell, as_lists, commit_segments, has_lines, types_of
 from keyedbatch._columns.lines import ATOMS
 from keyedbatch._rules.dims import Shape
 from keyedbatch._sharing import MADE_IN_COMPILED_CODE
@@ -114,11 +114,19 @@ def fit(value: Any, size: Shape) -> Any:
 def _deepen(column: Column, size: Shape) -> None:
     """Turn items that are plain lists into lines, for all who share them, since they now hold a batch dimension."""
     places = [place for place, item in enumerate(column) if not isinstance(item, Column)]
-    commit_segments([(column, places, [fit(column[place], size[1:]) for place in places])])
+    commit_segments([(column, places, [fit(list(column[place]), size[1:]) for place in places])])
     for line in column:
         line._refusal = line._refusal or column._refusal
         if len(size) > 2:
             _deepen(line, size[1:])
+
+
+def fit_item(cell: Cell, size: Shape) -> Any:
+    """`fit` for the item of a single row, whose lists now hold batch dimensions, and so become lines in its column."""
+    line = fit(cell.row(), size)
+    if not is_dynamo_compiling():
+        commit_segments([(cell.line, [cell.place], [line])])
+    return line
 
 
 def lines_of(column: Column) -> list[Column]:

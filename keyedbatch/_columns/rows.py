@@ -5,7 +5,8 @@ cost that does not grow with the rows left out.
 """
 
 import math
-from itertools import groupby
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -63,6 +64,8 @@ def view(column: list[Any], size: Shape, rows: Tensor, convert: Convert | None =
         return read_only([column] * rows.numel(), shape, _ONE_ITEM)
     if not size or not rows.numel():
         return stack_lines(cut_lines([column] * rows.numel(), shape, only_atoms=False), shape)
+    if convert is None and rows.numel() > 1 and 2 * rows.numel() > math.prod(size) and is_eager():
+        return _view_of_most(column, size, rows)
     lines, places = _locate(column, size, rows)
     if not shape:
         return _single(lines[0], places[0])
@@ -75,6 +78,15 @@ def view(column: list[Any], size: Shape, rows: Tensor, convert: Convert | None =
         items = list(map(list.__getitem__, lines, places))
         ids = [line._ids[place] for line, place in zip(lines, places)]
         return _linked(items if convert is None else list(map(convert, items)), ids, shape, sources, convert)
+
+
+def _view_of_most(column: list[Any], size: Shape, rows: Tensor) -> Column:
+    """To list all rows at once is several times quicker than to find each, as a `flatten` would otherwise do."""
+    lines, pick = items_of(column, size[:-1]), itemgetter(*rows.reshape(-1).tolist())
+    with locked():
+        give_ids(lines)
+        ids = list(chain.from_iterable([line._ids for line in lines]))
+        return _linked(list(pick(items_of(column, size))), pick(ids), rows.shape, lines)
 
 
 def _single(line: Column, place: int) -> Any:

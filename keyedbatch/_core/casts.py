@@ -13,7 +13,7 @@ from keyedbatch._columns import rows as column_rows
 from keyedbatch._columns.column import Column
 from keyedbatch._core import foreach
 from keyedbatch._core.engine import TensorFn, map_values
-from keyedbatch._core.held import held_tensors, map_held
+from keyedbatch._core.held import detach_held, held_tensors, map_held
 from keyedbatch._core.links import attach, carry_link, link_at
 from keyedbatch._core.node import N, Node, make, make_like, nodes_of, tensors_of
 from keyedbatch._core.structure import copy_nodes
@@ -27,13 +27,9 @@ from keyedbatch._sharing import link_to
 _MANY_LEAVES = 5  # From here, one call for all leaves costs less than one for each.
 
 
-# A subclass may keep its class and attributes only through its own methods, so torch's functions would not do.
+# A subclass may keep its class and attributes only through its own method, so torch's function would not do.
 def _clone(tensor: Tensor) -> Tensor:
     return tensor.clone()
-
-
-def _detach(tensor: Tensor) -> Tensor:
-    return tensor.detach()
 
 
 def convert(node: N, fn: TensorFn, *, has_twins: bool = True) -> N:
@@ -123,7 +119,7 @@ def detach(node: N, *, depth: int = 0) -> N:
         if link is not None and isinstance(link.source, OneRow) and link.convert is None:
             attach(result, key, link_to(OneRow(link.source.kind, link.source.place.outside_autograd())))
         else:
-            carry_link(node, key, result, key, convert=_detach_item)
+            carry_link(node, key, result, key, convert=detach_held)
     return result
 
 
@@ -131,10 +127,6 @@ def _detach_object(node: Node, leaf: Any) -> Any:
     if not any([tensor.requires_grad for tensor in held_tensors(leaf, ndim=node._ndim)]):
         return leaf
     if not (isinstance(leaf, Column) and node._ndim):
-        return _detach_item(leaf)
+        return detach_held(leaf)
     size = node.batch_size
-    return column_rows.view(leaf, size, column_rows.numbers_of(leaf, size), convert=_detach_item)
-
-
-def _detach_item(item: Any) -> Any:
-    return map_held(item, _detach, ndim=0)
+    return column_rows.view(leaf, size, column_rows.numbers_of(leaf, size), convert=detach_held)

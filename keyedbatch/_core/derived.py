@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from keyedbatch._core.engine import copy_object
-from keyedbatch._core.links import carry_link
+from keyedbatch._core.held import detach_held
+from keyedbatch._core.links import carry_link, link_at
 from keyedbatch._core.node import SHAPED, Node, data_of
-from keyedbatch._private import is_eager
-from keyedbatch._ragged.ragged import values_of
+from keyedbatch._private import is_eager, version_of
+from keyedbatch._ragged.ragged import Ragged
+
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def storages_of(tensors: Sequence[Tensor]) -> list[object]:
@@ -34,22 +37,33 @@ def shares_memory(source: Node, result: Node) -> bool:
 
 def is_alias(old: Any, new: Any) -> bool:
     """Whether `new` is the value `old`, or holds the very same elements."""
-    if old is new or not (is_eager() and type(old) is type(new) and isinstance(values_of(old), Tensor)):
+    if old is new or not is_eager():
         return old is new
-    return bool(values_of(old).is_set_to(values_of(new)))
+    if isinstance(old, Ragged) and isinstance(new, Ragged):
+        return len(old.lengths) == len(new.lengths) and all(
+            map(is_alias, (old.values, *old.lengths), (new.values, *new.lengths))
+        )
+    if not (type(old) in _PLAIN and type(new) in _PLAIN and old.layout is new.layout is torch.strided):
+        return False
+    alike = (old.dtype, old.shape, old.stride(), old.storage_offset()) == (
+        new.dtype,
+        new.shape,
+        new.stride(),
+        new.storage_offset(),
+    )
+    return alike and old.untyped_storage() is new.untyped_storage()
 
 
 def settle_objects(source: Node, result: Node, *, shared: bool) -> None:
-    """`result` has the very columns of `source`. Give it the links too if it is `shared`, and otherwise copies."""
+    """`result` has the very columns of `source`. Tie its other leaves too if it is `shared`, or else copy those."""
     for key, old in dict.items(source):
         new = dict.__getitem__(result, key)
         if isinstance(old, Node):
             settle_objects(old, new, shared=shared)
-        elif shared and source._links is not None and is_alias(old, new):
-            carry_link(source, key, result, key, convert=None if old is new else _detached)
-        elif not shared and not isinstance(old, SHAPED):
-            dict.__setitem__(result, key, copy_object(new))
-
-
-def _detached(row: Any) -> Any:
-    return row.detach()
+        elif not shared:
+            dict.__setitem__(result, key, new if isinstance(old, SHAPED) else copy_object(new))
+        elif link_at(source, key) is not None:
+            if result._ndim == source._ndim and is_alias(old, new):
+                carry_link(source, key, result, key, convert=None if old is new else detach_held)
+        elif isinstance(old, Ragged) and is_alias(old, new) and old._store is not new._store:
+            dict.__setitem__(result, key, Ragged._holding(old._place(), new.values, version_of(new.values)))

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from keyedbatch._columns import nesting
-from keyedbatch._core.links import carry_links
+from keyedbatch._columns.items import Cell
+from keyedbatch._core.links import carry_links, link_at
 from keyedbatch._core.node import N, Node, has_shape, make
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape, as_names
@@ -47,8 +48,11 @@ def regroup(node: N, size: Shape, *, depth: int = 0) -> N:
     ndim = len(size)
     entries: dict[str, Any] = {}
     for key, value in dict.items(node):
+        link = link_at(node, key) if ndim > node._ndim else None
         try:
-            if isinstance(value, Node):
+            if link is not None and isinstance(link.source, Cell) and type(value) is list:
+                entries[key] = nesting.fit_item(link.source, size)
+            elif isinstance(value, Node):
                 own = value.batch_size
                 check_child(own, size)
                 entries[key] = regroup(value, own if len(own) > max(ndim, node._ndim) else size, depth=depth + 1)

@@ -91,6 +91,11 @@ def map_held(leaf: Any, fn: Callable[[Tensor], Tensor], *, ndim: int, own_items:
     return leaf
 
 
+def detach_held(item: Any) -> Any:
+    """Any value of a single row, outside autograd."""
+    return item.detach() if isinstance(item, Ragged) else map_held(item, lambda tensor: tensor.detach(), ndim=0)
+
+
 def _mapped(value: Any, fn: Callable[[Tensor], Tensor], own_items: bool, depth: int) -> Any:
     if depth > 2 * MAX_DEPTH:
         raise too_deep()

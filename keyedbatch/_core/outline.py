@@ -12,6 +12,7 @@ from keyedbatch._columns.items import as_lists
 from keyedbatch._constant import Constant
 from keyedbatch._core.fitting import check_tensor, fit_leaf
 from keyedbatch._core.node import Node, has_shape, make
+from keyedbatch._ragged.places import Place
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import as_names, as_size
 from keyedbatch._rules.errors import MAX_DEPTH, locate, too_deep
@@ -59,14 +60,17 @@ def _holds_tensors(value: object, depth: int = 0) -> bool:
 
 
 class Outline:
-    """Takes a container or `Ragged` apart. A tensor that is stored twice is listed once, under its first path."""
+    """Takes a container or `Ragged` apart. A tensor that is stored twice is listed once, under its first path.
 
-    def __init__(self, value: Any, *, classes_as_objects: bool = False) -> None:
+    With `keep_views`, scattered rows of a `Ragged` in shared memory stay a view of it. That is never stored.
+    """
+
+    def __init__(self, value: Any, *, classes_as_objects: bool = False, keep_views: bool = False) -> None:
         self.tensors: list[Tensor] = []
         self.paths: list[Path] = []
         self.files: dict[Path, str] = {}  # The containers that stand for a writable file.
         self._positions: dict[int, int] = {}
-        self._as_objects = classes_as_objects
+        self._as_objects, self._keep_views = classes_as_objects, keep_views
         self.root = self._outline(value, ())
 
     def _outline(self, value: Any, path: Path) -> Any:
@@ -87,6 +91,11 @@ class Outline:
                 "names": value._names and list(value._names),
                 "entries": {key: self._outline(leaf, (*path, key)) for key, leaf in dict.items(value)},
             }
+        if isinstance(value, Ragged) and self._keep_views and value._store.in_shared_memory and value._is_copy():
+            place = value._place().options()
+            positions = self._outline(place.pop("positions"), (*path, "positions"))
+            whole = self._outline(Ragged._of_store(value._store), path)
+            return {"view of": whole, "positions": positions, "place": place | {"strided": False}}
         if isinstance(value, Ragged):
             flat = value._flat
             return {
@@ -117,6 +126,9 @@ def rebuild(outline: Any, tensors: Tensors, depth: int = 0) -> Any:
     if "lengths" in outline:
         lengths = [tensors[level] for level in outline["lengths"]]
         return Ragged.from_lengths(tensors[outline["values"]], *lengths, names=outline["names"])
+    if "view of" in outline:
+        store = rebuild(outline["view of"], tensors)._store
+        return Ragged._viewing(Place(store, tensors[outline["positions"]], **outline["place"]))
     if "entries" in outline:
         return _rebuild_node(outline, tensors, depth)
     if "json" in outline:

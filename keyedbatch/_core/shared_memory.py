@@ -60,6 +60,6 @@ def was_handed_over(tensor: Tensor) -> bool:
 def refuse_changes(leaf: object) -> None:
     """Make a column or `Ragged` that lies beside shared tensors refuse what other processes would not see."""
     if isinstance(leaf, Ragged):
-        leaf._store.in_shared_memory = True
+        leaf._store.in_shared_memory = any_shared([leaf._store.flat.values])
     for line in lines_of(leaf) if isinstance(leaf, Column) else ():
         line._refusal = OTHER_PROCESSES

@@ -9,12 +9,13 @@ from typing import Any, SupportsIndex
 
 from torch import Tensor
 
-from keyedbatch._core.derived import storages_of
+from keyedbatch._core.derived import is_alias, storages_of
 from keyedbatch._core.engine import copy_object
+from keyedbatch._core.held import detach_held
 from keyedbatch._core.links import attach, link_at
 from keyedbatch._core.node import Node, data_of
-from keyedbatch._private import is_eager
-from keyedbatch._ragged.flat import equal_levels
+from keyedbatch._private import is_eager, version_of
+from keyedbatch._ragged.flat import Flat
 from keyedbatch._ragged.places import Place
 from keyedbatch._ragged.ragged import Ragged
 
@@ -41,8 +42,9 @@ class Origin:
             copy_columns(node)
             return
         for link in self.links:
-            if dict.__getitem__(node, link.key) is link.value:
-                attach(node, link.key, link.derive(link.value, None))
+            value = dict.__getitem__(node, link.key)
+            if is_alias(link.value, value):
+                attach(node, link.key, link.derive(value, None if value is link.value else detach_held))
 
 
 def origin_of(node: Node) -> Origin | None:
@@ -64,29 +66,34 @@ def copy_columns(node: Node) -> None:
 class RaggedContext(tuple[str | None, ...]):
     """The names of a `Ragged`, which are its structure, and the way back to its rows."""
 
-    values: "weakref.ref[Tensor]"
+    tensors: "list[weakref.ref[Tensor]]"  # Its values and lengths.
+    version: int | None  # That of its values.
     source: "weakref.ref[Any]"  # Its store.
     place: dict[str, Any] | None  # For a view, all else that its `Place` was made of.
 
     @classmethod
-    def of(cls, names: tuple[str | None, ...], ragged: Ragged) -> "RaggedContext":
+    def of(cls, names: tuple[str | None, ...], ragged: Ragged, flat: Flat) -> "RaggedContext":
         context = cls(names)
-        context.values, context.source = weakref.ref(ragged.values), weakref.ref(ragged._store)
+        context.tensors = [weakref.ref(tensor) for tensor in (flat.values, *flat.levels)]
+        context.version, context.source = version_of(flat.values), weakref.ref(ragged._store)
         context.place = None if ragged._view is None else ragged._view.place.options()
         return context
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return tuple, (tuple(self),)
 
-    def view_for(self, values: Tensor, levels: Sequence[Tensor]) -> Ragged | None:
-        """A view of the rows that were flattened, if these are their very values."""
+    def is_on(self, values: Tensor, levels: Sequence[Tensor]) -> bool:
+        """Whether these are the memory that was flattened."""
+        pairs = list(zip([reference() for reference in self.tensors], (values, *levels)))
+        return is_eager() and all([is_alias(old, new) for old, new in pairs])
+
+    def view_for(self, values: Tensor) -> Ragged | None:
+        """The rows that were flattened, on `values`, which `is_on` has passed. None if their store has gone."""
         store = self.source()
-        if store is None or self.values() is not values:
+        if store is None or (self.place is None and store.flat.values is not self.tensors[0]()):
             return None
-        if self.place is None:
-            return Ragged._of_store(store) if store.flat.values is values else None
-        view: Ragged = Ragged._viewing(Place(store, **self.place))
-        if view._view is None or not equal_levels(view.lengths, levels):
-            return None
-        view._view.adopt(values)
-        return view
+        if self.place is None and values is store.flat.values:
+            return Ragged._of_store(store)
+        return Ragged._holding(
+            store.all_rows() if self.place is None else Place(store, **self.place), values, self.version
+        )

@@ -21,7 +21,7 @@ from keyedbatch._rules.keys import Path
 
 
 def reduce_for_process(value: object) -> tuple[Any, ...]:
-    outline = Outline(value, classes_as_objects=True)
+    outline = Outline(value, classes_as_objects=True, keep_views=True)
     tensors = outline.tensors
     loose: list[object] = list(tensors)  # Torch's own reducers take whatever is left in here.
     shells: dict[int, bytes] = {}

@@ -207,7 +207,7 @@ def _flatten_ragged(ragged: Ragged) -> tuple[list[Any], Any]:
     if not isinstance(flat.levels[0], Tensor):  # A `tree_map` has replaced it, as for `in_dims`.
         return [flat.values, flat.levels], flat.names
     names = tuple(ragged.names)
-    return [flat.values, flat.levels], RaggedContext.of(names, ragged) if is_eager() else names
+    return [flat.values, flat.levels], RaggedContext.of(names, ragged, flat) if is_eager() else names
 
 
 def _flatten_ragged_with_keys(ragged: Ragged) -> tuple[list[tuple[Any, Any]], Any]:
@@ -227,7 +227,7 @@ def _unflatten_ragged(children: Any, names: Any) -> Ragged:
             raise ValueError(
                 "a pytree transform altered the lengths of a Ragged; use apply(), or pass padded() to vmap"
             )
-        view = names.view_for(values, levels) if isinstance(names, RaggedContext) and is_eager() else None
+        view = names.view_for(values) if isinstance(names, RaggedContext) and names.is_on(values, levels) else None
         return Ragged._make(values, levels, as_names(names, len(names))) if view is None else view
     return Ragged._make(values, levels, names)
 

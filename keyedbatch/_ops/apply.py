@@ -44,6 +44,7 @@ class _Application:
                 if isinstance(value, (Tensor, Ragged)):
                     value = fn((*path, key), value, *rest) if named else fn(value, *rest)
                     if not (isinstance(value, Tensor) and value.shape[:ndim] == size):
+                        self.has_objects = True
                         value = _admit(node, value, size, names, len(path))
                 elif isinstance(value, Node):
                     own = size if self.fixed or value._ndim == ndim else value.batch_size

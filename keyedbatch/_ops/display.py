@@ -15,6 +15,7 @@ _MAX_LINES = 100
 
 _brief = reprlib.Repr()
 _brief.maxlist, _brief.maxlevel, _brief.maxstring, _brief.maxother = 3, 2, 32, 40
+_brief.repr_Column = _brief.repr_list  # type: ignore[attr-defined]
 
 
 def _heading(node: Node) -> str:

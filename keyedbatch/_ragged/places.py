@@ -174,6 +174,11 @@ class Place:
         rows = self._rows_of(whole.below(self.depth)).lowered(self.batch_dims)
         return Flat(rows.values.detach() if self.detached else rows.values, rows.levels, self.names)
 
+    def is_same(self, other: "Place") -> bool:
+        """Whether both are the same rows of one store."""
+        alike = self.store is other.store and self.depth == other.depth
+        return alike and torch.equal(self.positions, other.positions.to(self.positions.device))
+
     def check_writable(self, *, with_grad: bool) -> None:
         if torch.compiler.is_compiling():
             return
@@ -223,6 +228,19 @@ class RowWrite(Edit):
             fixed = max([inner.depth for inner in store.inner_places or ()], default=0) - place.depth
             if fixed > 0 and not equal_levels(place.levels()[:fixed], self.rows.levels[:fixed]):
                 raise ValueError(_HOLDS_BATCH_DIMS)
+
+    def memory(self) -> list[Tensor]:
+        return [self.place.store.flat.values]
+
+    def target(self) -> object:
+        return id(self.place.store)
+
+    def contradicts(self, other: Any) -> bool:
+        if not (isinstance(other, RowWrite) and self.place.is_same(other.place)):
+            return False
+        ours, theirs = self.rows, other.rows
+        same_shape = equal_levels(ours.levels, theirs.levels) and ours.values.shape == theirs.values.shape
+        return not (same_shape and torch.allclose(ours.values, theirs.values, 0, 0, equal_nan=True))
 
     def stays_in_process(self) -> bool:
         return not (self.place.store.in_shared_memory and self._keeps_lengths())

@@ -53,6 +53,9 @@ class _Fill(Edit):
         self.place, self.number = place, fill_value(number, place.store.flat.values.dtype)
         place.check_writable(with_grad=isinstance(self.number, Tensor) and self.number.requires_grad)
 
+    def memory(self) -> list[Tensor]:
+        return [self.place.store.flat.values]
+
     def stays_in_process(self) -> bool:
         return not self.place.store.in_shared_memory
 

@@ -15,6 +15,11 @@ from keyedbatch._ragged.places import Place, Store, modes_of
 from keyedbatch._rules.dims import Names, Shape
 from keyedbatch._sharing import Edit, locked
 
+_BOTH_WRITTEN = (
+    "the values of this view are a copy, since its rows are not consecutive, and both they and their source were "
+    "written; the write to the copy is dropped. Write through the Ragged itself, as in r.mul_(2), or to a clone()"
+)
+
 
 def _alive() -> bool:
     """Stands in for a weak reference in compiled code, which cannot make one."""
@@ -22,9 +27,12 @@ def _alive() -> bool:
 
 
 class View:
-    """The rows of a place, as last read. Consecutive rows are views of the store's values; others have to be copies."""
+    """The rows of a place, as last read. Consecutive rows are views of the store's values; others have to be copies.
 
-    __slots__ = ("flat", "grad", "is_copy", "place", "read_from", "versions")
+    Either the store's values or the copy may be written as bare tensors, which only torch's version counters tell.
+    """
+
+    __slots__ = ("flat", "grad", "is_copy", "own_version", "place", "read_from", "source_version")
 
     def __init__(self, place: Place) -> None:
         place.keep_valid()
@@ -33,58 +41,96 @@ class View:
 
     def _read(self) -> None:
         whole, is_copy = self.place.store.flat, self.place.span() is None
+        counted = is_copy and is_eager()
         # The version comes first, so that a write by another thread during the read makes the result stale.
-        before = version_of(whole.values) if is_copy and is_eager() else None
-        flat = self.place.read(whole)
-        self.versions = (before, None if before is None else version_of(flat.values))
+        self.source_version = version_of(whole.values) if counted else None
+        if counted and torch.is_inference_mode_enabled():  # A copy made in that mode would have no counter.
+            with torch.inference_mode(False), torch.no_grad():
+                flat = self.place.read(whole)
+        else:
+            flat = self.place.read(whole)
+        self.own_version = version_of(flat.values) if counted else None
         self.flat, self.is_copy, self.read_from = flat, is_copy, whole
 
-    def adopt(self, values: Tensor) -> None:
-        """Hold `values`, which another view of these rows read, so that autograd finds the tensor that it knows."""
+    def adopt(self, values: Tensor, version: int | None) -> None:
+        """Hold `values`, which another view read when they had this version, so that autograd finds what it knows."""
         self.flat = self.flat.with_values(values)
-        self.versions = (self.versions[0], None if self.versions[1] is None else version_of(values))
+        self.own_version = version if self.is_copy else None
 
-    def _missed_a_write(self) -> bool:
-        """Whether the store's values may have been written as bare tensors, which only torch's counter tells."""
-        before = self.versions[0]
-        return before is None or self.place.store.in_shared_memory or before != version_of(self.read_from.values)
+    def _source_was_written(self) -> bool:
+        return self.read_from.outdated or self.source_version not in (None, version_of(self.read_from.values))
+
+    def note_written(self) -> None:
+        """Our values and the store's have just been made equal."""
+        if self.is_copy and is_eager():
+            self.read_from = self.place.store.flat
+            self.source_version, self.own_version = version_of(self.read_from.values), version_of(self.flat.values)
 
     def flush(self) -> None:
         """Pass on what was written to a copy's values as a bare tensor."""
-        if self.is_copy and is_eager() and self.versions[1] not in (None, version_of(self.flat.values)):
-            with locked():
-                if not self.read_from.outdated:
-                    self.place.write_values(self.flat.values)
+        if not (self.is_copy and is_eager()) or self.own_version in (None, version_of(self.flat.values)):
+            return
+        with locked():
+            if self._source_was_written():
+                self.own_version = None
+                raise ValueError(_BOTH_WRITTEN)
+            values = self.flat.values
+            with torch.inference_mode(self.read_from.values.is_inference()), torch.no_grad():
+                self.place.write_values(values)
+            self.note_written()
+
+    def _is_stale(self) -> bool:
+        if not (self.is_copy and is_eager()):
+            return self.read_from.outdated
+        # No counter sees a write to an inference tensor, or one by another process.
+        return self.source_version is None or self.place.store.in_shared_memory or self._source_was_written()
 
     def current(self) -> Flat:
         self.flush()
-        if not (self.read_from.outdated or (self.is_copy and is_eager() and self._missed_a_write())):
+        if not self._is_stale():
             return self.flat
         with locked():
-            whole = self.place.store.flat
+            whole, old = self.place.store.flat, self.flat
             if not self.is_copy and whole.values is self.read_from.values:  # The write went into the viewed memory.
                 self.read_from = whole
-            else:
-                with modes_of(whole.values, grad=self.grad):
-                    self._read()
+                return old
+            with modes_of(whole.values, grad=self.grad):
+                self._read()
+            if is_eager() and self.is_copy and old.values.requires_grad and old.values.is_leaf:
+                self._keep_parameter(old.values)
             return self.flat
+
+    def _keep_parameter(self, parameter: Tensor) -> None:
+        """An optimiser may hold the old copy, so it takes the new values, if they have its shape."""
+        new = self.flat.values
+        if new.shape == parameter.shape:
+            if not torch.equal(new, parameter):
+                parameter.detach().copy_(new.detach())
+            self.adopt(parameter, version_of(parameter))
 
 
 class ValuesWrite(Edit):
-    """Finishes a write in place to `values`, which hold the rows of `place` or a copy of them."""
+    """Finishes a write in place to `values`, which hold the rows of `place` or a copy of them, as `view` may do."""
 
-    __slots__ = ("is_copy", "place", "values")
+    __slots__ = ("is_copy", "place", "values", "view")
 
-    def __init__(self, place: Place, values: Tensor, *, is_copy: bool, with_grad: bool) -> None:
+    def __init__(
+        self, place: Place, values: Tensor, *, is_copy: bool, with_grad: bool, view: View | None = None
+    ) -> None:
         if is_copy:
             place.check_writable(with_grad=with_grad)
-        self.place, self.values, self.is_copy = place, values, is_copy
+        self.place, self.values, self.is_copy, self.view = place, values, is_copy, view
+
+    def stays_in_process(self) -> bool:
+        return not self.place.store.in_shared_memory
 
     def commit(self) -> None:
-        if self.is_copy:
-            self.place.write_values(self.values)
-        else:
+        if not self.is_copy:
             self.place.store.note_new_values()
+            return
+        self.place.write_values(self.values)
+        if self.view is not None and is_eager():
+            self.view.own_version = None  # The copy has been passed on, and is read anew when it is next needed.
 
 
 class Storage:
@@ -197,6 +243,17 @@ class Storage:
         flat = self._flat
         return self._of(flat.with_values(fn(flat.values)))
 
+    @classmethod
+    def _holding(cls, place: Place, values: Tensor, version: int | None) -> Self:
+        """A view of `place` whose values are these, which are the same memory as another view's."""
+        result = object.__new__(cls)
+        is_detached = place.store.flat.values.requires_grad and values.grad_fn is None
+        view = View(place.outside_autograd() if is_detached and values is not place.store.flat.values else place)
+        view.adopt(values, version)
+        view.flush()
+        result._store, result._view = place.store, view
+        return result
+
     def _fit(self, size: Shape) -> Self:
         """A view with a batch shape that starts with `size`; levels of equal lengths can supply dimensions."""
         if self.batch_size[: len(size)] == size:
@@ -204,7 +261,10 @@ class Storage:
         raised = self._flat.raised(size)
         return self._viewing(self._place().raised(size)) if is_eager() else self._of(raised)
 
+    def _is_copy(self) -> bool:
+        """Whether we view rows that are not consecutive, so that our values are a copy."""
+        return self._view is not None and self._view.is_copy
+
     def _plan_values_write(self, values: Tensor, *, with_grad: bool) -> Edit:
         """What must follow a write in place to `values`, which are ours, so that every sharer sees it."""
-        is_copy = self._view is not None and self._view.is_copy
-        return ValuesWrite(self._place(), values, is_copy=is_copy, with_grad=with_grad)
+        return ValuesWrite(self._place(), values, is_copy=self._is_copy(), with_grad=with_grad, view=self._view)

@@ -17,6 +17,7 @@ from keyedbatch._core.operands import align, as_operand, check_children, first_o
 from keyedbatch._core.pairs import paired
 from keyedbatch._pointwise import Function
 from keyedbatch._private import is_eager
+from keyedbatch._ragged.places import Place
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._ragged.sharing import OneRow
 from keyedbatch._rules.dims import fits
@@ -39,7 +40,7 @@ class MathsPlan(Plan):
         scalars: The operands that follow those in every call. Keyword arguments, which `names` names, come last.
     """
 
-    __slots__ = ("calls", "count", "direct", "fn", "fn_", "kinds", "names", "same_shapes", "scalars")
+    __slots__ = ("calls", "copies", "count", "direct", "fn", "fn_", "kinds", "names", "same_shapes", "scalars")
 
     def __init__(self, node: Node, fn: Function, fn_: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         Plan.__init__(self, node)
@@ -51,6 +52,7 @@ class MathsPlan(Plan):
             scalars.insert(0, scalar.clone() if isinstance(scalar, Tensor) else scalar)  # It may be a leaf's element.
         self.scalars = scalars
         self.calls: list[Sequence[Any]] = []
+        self.copies: dict[int, list[tuple[Place, Tensor]]] = {}
         self._add(operands, [slot for slot, operand in enumerate(operands) if isinstance(operand, Node)])
         if fn is torch.lerp:  # As casts do, it spares integers.
             self.calls = [call for call in self.calls if is_inexact(call[0].dtype)]
@@ -82,6 +84,8 @@ class MathsPlan(Plan):
         if structure is not None and not isinstance(target, Ragged):
             raise ValueError("a Ragged result cannot be written into a tensor; use the operation that is not in place")
         call[0] = target if structure is None else structure.values  # Not widened: the result must fit it as it is.
+        if structure is not None and target._is_copy() and is_eager():
+            call[0] = self._one_copy(target._place(), call[0])
         self.calls.append(call)
         with_grad, link = _with_grad([*call[1:], *self.scalars]), link_at(node, key)
         if structure is not None:
@@ -89,11 +93,19 @@ class MathsPlan(Plan):
         if link is not None and isinstance(link.source, OneRow):
             self.followers.append(link.source.plan_values_write(call[0], with_grad=with_grad))
 
+    def _one_copy(self, place: Place, values: Tensor) -> Tensor:
+        """Two views of the same rows each have a copy. Given only one of those, the plan sees them as twins."""
+        earlier = self.copies.setdefault(id(place.store), [])
+        earlier.append((place, values))
+        return next(copy for other, copy in earlier if other is place or other.is_same(place))
+
     def checked(self) -> "MathsPlan":
         self.direct = is_eager() and len(self.calls) > 0 and self._can_be_direct()
         if self.direct:
             self.sources = self.targets
             self.check_targets(contiguous=all(map(Tensor.is_contiguous, self.targets)))
+            if self.followers:
+                self.check_edits()
             return self
         self.sources = [self._result(call) for call in self.calls]
         return super().checked()
@@ -127,7 +139,7 @@ class MathsPlan(Plan):
         self.calls = [[call[0], *[copies.get(id(x), x) for x in call[1:]]] for call in self.calls]
         return True
 
-    def _passes_trials(self, lists: list[Sequence[Tensor]]) -> bool:
+    def _passes_trials(self, lists: Sequence[Sequence[Tensor]]) -> bool:
         """Torch refuses a call for its dtypes and devices, so one trial stands for all calls that have the same."""
         signatures = list(zip(*[map(part, ts) for ts in (self.targets, *lists) for part in (_dtype, _device)]))
         alike = signatures.count(signatures[0]) == len(signatures)

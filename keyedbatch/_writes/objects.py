@@ -12,7 +12,6 @@ from keyedbatch._columns.nesting import items_of
 from keyedbatch._core.node import SHAPED, Node
 from keyedbatch._core.pairs import describe
 from keyedbatch._core.structure import check_keys_can_change, put
-from keyedbatch._private import is_view
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape, check_rows
 from keyedbatch._rules.dtypes import cast
@@ -32,10 +31,10 @@ class Replacement(Edit):
             check_keys_can_change(node)
 
     def check_beside(self, targets: list[Tensor]) -> None:
-        if any(map(is_view, targets)) and self.stays_in_process():
+        if any([t.untyped_storage().nbytes() > t.nbytes for t in targets]) and self.stays_in_process():
             message = (
-                "this row's tensors are views, but this value is a copy, so the write would reach only a part of the "
-                "row that they view; assign it there, as in b[i] = row, or write to a clone()"
+                "this row's tensors are parts of larger ones, but this value is a copy, so the write would reach "
+                "only a part of the row there; assign it there, as in b[i] = row, or write to a clone()"
             )
             raise locate(ValueError(message), self.key)
 

@@ -68,11 +68,12 @@ class Plan:
         contiguous = self.in_bulk and all(map(Tensor.is_contiguous, tensors))
         if self.in_bulk or not is_compiling():
             self.check_targets(contiguous=contiguous)
-        if self.edits and is_eager():
-            self._check_edits()
+        if (self.edits or self.followers) and is_eager():
+            self.check_edits()
+            self._copy_operands_in([tensor for edit in self.edits for tensor in edit.memory()])
         if not (self.in_bulk or have_addresses(tensors)):
             copy = torch.clone if is_whole(index) else snapshot
-            self.sources = [copy(source) if isinstance(source, Tensor) else source for source in sources]
+            self.sources = [copy(source) if isinstance(source, Tensor) else source for source in self.sources]
         elif not are_apart(tensors, contiguous=contiguous):
             self._read_first()
         return self
@@ -89,20 +90,31 @@ class Plan:
             except ValueError as error:
                 raise self.located(error, target) from None
 
-    def _check_edits(self) -> None:
+    def check_edits(self) -> None:
+        earlier: dict[object, list[Edit]] = {}
         for edit in self.edits:
             edit.check_beside(self.targets)
-        if any_shared(self.targets) and any([edit.stays_in_process() for edit in self.edits]):
+            twins = earlier.setdefault(edit.target(), []) if len(self.edits) > 1 else []
+            if any([edit.contradicts(twin) for twin in twins]):
+                raise twins_error()
+            twins.append(edit)
+        if any_shared(self.targets) and any([edit.stays_in_process() for edit in (*self.edits, *self.followers)]):
             raise ValueError(OTHER_PROCESSES)
 
     def _read_first(self) -> None:
-        """Copy the sources, and the index, that might be overwritten before they are read."""
         index, targets = self.index, self.targets
         if not are_apart(targets):
             self._check_twins()
-        written = Memory([target[index] for target in targets] if makes_views(index) else targets)
+        self._copy_operands_in([target[index] for target in targets] if makes_views(index) else targets)
+
+    def _copy_operands_in(self, written: list[Tensor]) -> None:
+        """Copy the sources, and the index, that might be overwritten before they are read."""
+        index = self.index
         picks = index if isinstance(index, tuple) else (index,)
-        copies = {id(tensor): tensor.clone() for tensor in written.holds(_tensors_among([*self.sources, *picks]))}
+        read = _tensors_among([*self.sources, *picks])
+        if not (written and read and have_addresses(written + read)):
+            return
+        copies = {id(tensor): tensor.clone() for tensor in Memory(written).holds(read)}
         self.sources = [copies.get(id(source), source) for source in self.sources]
         picks = tuple([copies.get(id(pick), pick) for pick in picks])
         self.index = picks if isinstance(index, tuple) else picks[0]

@@ -9,7 +9,6 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from keyedbatch._columns import rows as column_rows
 from keyedbatch._columns.column import Column
-from keyedbatch._columns.items import same
 from keyedbatch._columns.lines import has_sharers
 from keyedbatch._columns.nesting import lines_of
 from keyedbatch._core.engine import stand_in
@@ -29,7 +28,7 @@ from keyedbatch._rules.keys import Path
 from keyedbatch._rules.writable import check_writable
 from keyedbatch._sharing import SHARED_OUTSIDE_COMPILED_CODE, Edit, Link
 from keyedbatch._writes.objects import check_constant, plan_single, plan_single_ragged, read_items
-from keyedbatch._writes.plan import Plan, twins_error
+from keyedbatch._writes.plan import Plan
 
 # A source of another dtype is converted as it is written if it is larger than this, so that memory stays flat.
 LARGE_BYTES = 1 << 22
@@ -38,12 +37,11 @@ LARGE_BYTES = 1 << 22
 class RowPlan(Plan):
     """A write to rows of shape `size`, which `index` picks from the first `ndim` dimensions."""
 
-    __slots__ = ("given", "ndim", "size")
+    __slots__ = ("ndim", "size")
 
     def __init__(self, node: Node, size: Shape) -> None:
         Plan.__init__(self, node)
         self.size, self.ndim = tuple(size), node._ndim
-        self.given: dict[int, Any] = {}  # What each column and `Ragged` is to get, by its id.
 
     def add(self, node: Node, rows: Any) -> None:
         """Plan for one container, from a mapping or a number."""
@@ -153,9 +151,6 @@ class RowPlan(Plan):
     def _add_other(self, node: Node, key: str, value: Any, rows: Any) -> None:
         """Plan for a `Ragged`, a column or a constant. `value` comes from the mapping `rows`."""
         target = dict.__getitem__(node, key)
-        may_be_twin = isinstance(target, (Ragged, Column)) and not is_compiling()
-        if may_be_twin and not same(self.given.setdefault(id(target), value), value):
-            raise twins_error()
         size = (*self.size, *node.batch_size[self.ndim :])
         own_size = rows.batch_size[: len(size)] if isinstance(rows, Node) else None
         rows_dims = len(size if own_size is None else own_size)
@@ -179,6 +174,15 @@ class _LinkedWrite(Edit):
 
     def __init__(self, node: Node, link: Link, edit: Edit) -> None:
         self.node, self.link, self.edit = node, link, edit
+
+    def memory(self) -> list[Tensor]:
+        return self.edit.memory()
+
+    def target(self) -> object:
+        return self.edit.target()
+
+    def contradicts(self, other: Any) -> bool:
+        return self.edit.contradicts(other.edit if isinstance(other, _LinkedWrite) else other)
 
     def stays_in_process(self) -> bool:
         return self.edit.stays_in_process()
@@ -206,13 +210,16 @@ def _indexed_size(size: Shape, index: Any) -> Shape:
 
 
 def _has_views_to_tell(node: Node) -> bool:
-    """Whether a write would have to be pushed to a column's views or to single rows, which no graph can do."""
+    """Whether a write would have to be pushed to a column's views or to single rows, or must keep lengths.
+
+    No graph can do the one or check the other.
+    """
     for value in dict.values(node):
         if isinstance(value, Node) and _has_views_to_tell(value):
             return True
         if isinstance(value, Column) and any([has_sharers(line) for line in lines_of(value)]):
             return True
-        if isinstance(value, Ragged) and value._store.is_watched():
+        if isinstance(value, Ragged) and (value._store.is_watched() or value._store.in_shared_memory):
             return True
     return node._links is not None and any([link.holder is not None for link in node._links.values()])
 

@@ -99,8 +99,9 @@ def test_views_of_any_size_and_stride_see_a_write(rows):
     assert b["x"][[1, 2, rows, -1]].tolist() == [0, 1, -2, -1]
 
 
-def test_lists_become_a_batch_dimension_for_all_who_share_them():
-    b = BatchedDict(x=[[0, 1], [2, 3]], id=[["a", "b"], ["c", "d"]])
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_lists_become_a_batch_dimension_for_all_who_share_them(kind):
+    b = BatchedDict(x=[[0, 1], [2, 3]], id=[kind("ab"), kind("cd")])
     tail, grid = b[1:], b.with_batch_dims(2)
     grid[1, 0] = {"x": 9, "id": "z"}
     b[0] = {"x": [7, 8], "id": ["x", "y"]}
@@ -113,7 +114,7 @@ def test_lists_become_a_batch_dimension_for_all_who_share_them():
 def test_one_column_under_two_keys_cannot_take_different_items():
     b = table()
     b["again"] = b["id"]
-    assert_refused(b, ValueError, "'again'.*same leaf", lambda: b.__setitem__(0, {"x": 9, "id": "y", "again": "z"}))
+    assert_refused(b, ValueError, "same leaf", lambda: b.__setitem__(0, {"x": 9, "id": "y", "again": "z"}))
 
 
 def test_a_copy_of_a_column_shares_nothing():

@@ -117,9 +117,10 @@ def test_a_row_of_a_ragged_takes_values_but_no_new_lengths():
     assert docs.tolist() == [[[1], [9]], [[], [7, 7]]]
 
 
-def test_a_single_row_rebuilt_from_its_items_cannot_tear_its_source():
+@pytest.mark.parametrize("row", [lambda b: b[0], lambda b: b[0].detach()])
+def test_a_single_row_rebuilt_from_its_items_cannot_tear_its_source(row):
     b = table().exclude("r")
-    assert_refused(b, ValueError, r"'id'.*b\[i\] = row", lambda: BatchedDict(**b[0]).copy_({"x": 9, "id": "z"}))
+    assert_refused(b, ValueError, r"'id'.*b\[i\] = row", lambda: BatchedDict(**row(b)).copy_({"x": 9, "id": "z"}))
 
 
 def test_a_key_that_is_replaced_in_a_single_row_stays_replaced():
@@ -243,3 +244,106 @@ def test_a_batch_from_a_worker_is_nobody_elses(width):
     batch[0] = {"x": torch.ones(width), "id": "y"}
     pickle.loads(ForkingPickler.dumps(batch))[0] = {"x": torch.zeros(width), "id": "z"}
     assert batch["x"][0].all() and batch["id"] == ["y", "b"]
+
+
+def test_sources_and_indices_inside_a_ragged_are_read_first():
+    b = BatchedDict(last=torch.zeros(2), r=Ragged([[1.0, 2.0], [3.0]]))
+    b[0] = {"last": b["r"][0][-1], "r": [8, 9]}
+    assert b[0].tolist() == {"last": 2, "r": [8, 9]}
+    b = BatchedDict(x=[0, 1, 2], to=Ragged([[0], [2], [0]]))
+    b[b["to"][0]] = BatchedDict(x=[9], to=Ragged([[2]]))
+    assert b == {"x": [9, 1, 2], "to": Ragged([[2], [2], [0]])}
+
+
+@pytest.mark.parametrize("view", [lambda b: b[:2], lambda b: b[::2]])
+def test_a_view_of_shared_memory_is_one_in_another_process(view):
+    b = table().share_memory_()
+    received = pickle.loads(ForkingPickler.dumps(view(b)))
+    received *= 10
+    b[0] = {"x": 5, "id": "a", "r": [5]}
+    assert received == view(b) and view(b)[1].tolist() == (view(table())[1] * 10).tolist()
+
+
+@pytest.mark.parametrize(
+    "alias",
+    [
+        lambda b: tree_map(torch.detach, b),
+        lambda b: b.apply(lambda leaf: leaf.with_values(leaf.values) if isinstance(leaf, Ragged) else leaf),
+    ],
+)
+@pytest.mark.parametrize("view", [lambda b: b, lambda b: b[::2]])
+def test_a_ragged_rebuilt_on_the_same_memory_is_shared(view, alias):
+    b = table()
+    other = alias(view(b))
+    other[0] = ROW
+    b[2] = ROW
+    assert b[0].tolist() == ROW and other == view(b)
+
+
+def test_a_tree_map_in_place_reaches_a_strided_view():
+    b = BatchedDict(r=Ragged([[1.0], [2.0], [3.0]]))
+    tree_map(lambda t: t.mul_(10) if t.is_floating_point() else t, b[::2])
+    assert b["r"].tolist() == [[10], [2], [30]]
+
+
+def test_bare_writes_to_a_copy_and_to_its_source_are_not_mixed():
+    b = table()
+    even = b[::2]
+    even["r"].values[0] = 100
+    b["r"][2][0] = 77
+    with pytest.raises(ValueError, match="both they and their source"):
+        even.tolist()
+    assert even["r"].tolist() == [[0], [77]] and b["r"][2] == 77
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_values_of_a_strided_view_can_be_trained(shared):
+    b = BatchedDict(x=[0.0, 1, 2], r=Ragged([[0.0], [1.0], [2.0]]))
+    view = (b.share_memory_() if shared else b)[::2].detach().requires_grad_()
+    optimiser = torch.optim.SGD([view["x"], view["r"].values], 1)
+    for _ in range(3):
+        optimiser.zero_grad()
+        view.sum(reduce=True).backward()
+        b[1] = {"x": 1, "r": [1]}
+        assert view.grad["r"].tolist() == [[1], [1]]
+        optimiser.step()
+        assert view["r"].values.equal(view["x"])
+    assert b["r"].values.tolist() == b["x"].tolist() == [-3, 1, -1]
+
+
+@pytest.mark.parametrize("key", ["id", "r"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda b, row: b[:2].__setitem__(0, row),
+        lambda b, row: b[::2].__setitem__(0, row),
+        lambda b, row: b[0].copy_(row),
+    ],
+)
+def test_views_of_one_leaf_under_two_keys_cannot_take_different_rows(write, key):
+    b = table()
+    b["twin"] = b[key]
+    assert_refused(b, ValueError, "same leaf", lambda: write(b, ROW | {"twin": {"id": "y", "r": [7]}[key]}))
+    write(b, ROW | {"twin": ROW[key]})
+    assert b[0].tolist() == ROW | {"twin": ROW[key]}
+
+
+def test_strided_views_of_one_ragged_under_two_keys_change_once():
+    b = BatchedDict.fromkeys("pq", Ragged([[1], [2], [3]]))
+    other = BatchedDict(p=Ragged([[1], [1]]), q=Ragged([[2], [2]]))
+    assert_refused(b, ValueError, "same leaf", lambda: b[::2].add_(other))
+    b[::2].mul_(10)
+    assert b["p"].tolist() == [[10], [2], [30]]
+
+
+def test_a_row_that_gains_a_batch_dimension_still_shares_its_lists():
+    b = BatchedDict(x=torch.zeros(2, 2), id=[["a", "b"], ["c", "d"]])
+    b[0].with_batch_dims(1)[0] = {"x": 1, "id": "z"}
+    assert b[0].tolist() == {"x": [1, 0], "id": ["z", "b"]}
+
+
+def test_a_detached_row_takes_an_item_of_another_kind():
+    b = BatchedDict(x=[0, 1], image=kb.Column([torch.ones(2), None]))
+    row = b[0].apply(torch.detach)
+    b[0] = {"x": 9, "image": None}
+    assert row == b[0] == {"x": 9, "image": None}
