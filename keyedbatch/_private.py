@@ -95,7 +95,7 @@ def call_checkpoint(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
 @_run_while_tracing
 def is_exporting() -> bool:
     """Traced, torch 2.11's own function is true under `torch.compile` too."""
-    return torch.compiler.is_exporting()
+    return torch.compiler._is_exporting_flag
 
 
 def is_plain_compile() -> bool:

@@ -20,7 +20,7 @@ IMPORTS = {
 
 
 def test_imports_follow_the_table_in_the_manual():
-    table = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text()
+    table = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text().split("\n## ")[1]
     rows = [re.findall(r"`(\w+)", row) for row in re.findall(r"^\| (`.*?) \|", table, re.M)]
     layer = {name: number for number, row in enumerate(rows) for name in row}
     pairs = [(module, used) for module, imports in IMPORTS.items() for used in imports]
