@@ -10,7 +10,7 @@ demo: $(VENV)/.examples
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2
 
-integrations: $(VENV)/.integrations
+integrations: $(VENV)/.torchrl
 	$(BIN)/python -m pytest -q tests/integrations/test_*.py
 
 lint: $(VENV)/.dev
@@ -32,4 +32,9 @@ $(VENV)/.dev: EXTRAS = examples,dev,peers
 $(VENV)/.integrations: EXTRAS = examples,dev,peers,integrations
 $(VENV)/.examples $(VENV)/.dev $(VENV)/.integrations: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet torch==2.13.0 -e ".[$(EXTRAS)]"
+	touch $@
+
+# torchrl asks for an older tensordict than the one we compare with, but the parts that we test run on both.
+$(VENV)/.torchrl: $(VENV)/.integrations
+	$(BIN)/python -m pip install --quiet --no-deps torchrl==0.15.0
 	touch $@

@@ -1,9 +1,12 @@
 """A real dict of nested PyTorch tensors that share a batch size."""
 
+from keyedbatch._arrow import from_arrow
 from keyedbatch._batched_dict import BatchedDict
 from keyedbatch._collate import collate
 from keyedbatch._columns.column import Column
+from keyedbatch._constant import Constant
 from keyedbatch._files.container import create, load, save
+from keyedbatch._keyed import Keyed
 from keyedbatch._ops.combine import cat, stack
 from keyedbatch._ops.maths import assert_close
 from keyedbatch._ragged.pad import pad
@@ -14,11 +17,14 @@ __version__ = "0.1.0"
 __all__ = [
     "BatchedDict",
     "Column",
+    "Constant",
+    "Keyed",
     "Ragged",
     "assert_close",
     "cat",
     "collate",
     "create",
+    "from_arrow",
     "load",
     "pad",
     "save",

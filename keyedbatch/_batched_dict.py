@@ -6,7 +6,7 @@ import torch
 from typing_extensions import Format, Self, get_annotations
 
 from keyedbatch._core.node import Node
-from keyedbatch._interop import pickling, pytrees
+from keyedbatch._interop import arrow, pickling, pytrees, tensordicts
 from keyedbatch._ops.cast import Cast
 from keyedbatch._ops.combine import Combine
 from keyedbatch._ops.dispatch import dispatch
@@ -25,9 +25,10 @@ class BatchedDict(Maths, Batches, Gather, Combine, Reduce, Keys, Cast, Display):
     """A dict of nested tensors that share their leading dimensions.
 
     Args:
-        data: A mapping or (key, value) pairs. Keys are strings, or tuples of strings as paths. Tensors are stored
-            as they are, numbers and arrays become tensors, and nested mappings become nested containers. A list of
-            other objects is a column, with an item for each row. Anything else is a constant.
+        data: A mapping, a dataclass, a table or (key, value) pairs. Keys are strings, or tuples of strings as paths.
+            Tensors are stored as they are, numbers and arrays become tensors, and mappings and other records become
+            nested containers. A sequence of other objects is a column, with an item for each row. A string, `None` or
+            a `kb.Constant` belongs to the whole batch.
         batch_size: The shared dimensions. By default the first one if all leaves share it, and otherwise none.
         batch_dims: The number of shared dimensions, to read their sizes from the leaves.
         names: One name, or None, for each batch dimension.
@@ -65,6 +66,17 @@ class BatchedDict(Maths, Batches, Gather, Combine, Reduce, Keys, Cast, Display):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return pickling.deep_copy(self, memo)  # type: ignore[no-any-return]
+
+    def to_arrow(self) -> Any:
+        """A `pyarrow.Table` with a copy of the rows, which must lie along one batch dimension.
+
+        Features become fixed-size lists, `Ragged` leaves lists, and nested containers structs. A constant is repeated.
+        """
+        return arrow.to_arrow(self)
+
+    def to_tensordict(self) -> Any:
+        """A `TensorDict` on the same tensors, with these batch sizes, names, columns and constants."""
+        return tensordicts.to_tensordict(self)
 
     @classmethod
     def from_module(cls, module: torch.nn.Module) -> Self:

@@ -19,7 +19,7 @@ def missing(names, text):
 
 def test_every_method_of_a_container_is_in_the_sweep():
     elsewhere = missing(dir(kb.BatchedDict), " ".join(CONTAINER | POINTWISE))
-    assert elsewhere == {"from_module", "cuda", "pin_memory", "record_stream"}
+    assert elsewhere == {"from_module", "to_arrow", "to_tensordict", "cuda", "pin_memory", "record_stream"}
     assert not missing(elsewhere, SUITES)
 
 

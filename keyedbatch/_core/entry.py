@@ -1,15 +1,16 @@
 """The way in: everything a user stores is converted and checked here."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from keyedbatch._columns.column import Column
-from keyedbatch._core.fitting import check_child, check_tensor, fit_leaf, regroup
+from keyedbatch._core.fitting import check_child, fit_leaf, regroup
 from keyedbatch._core.node import SHAPED, N, Node, nodes_of, set_depth, set_state
 from keyedbatch._core.structure import copy_nodes, put, remove
-from keyedbatch._core.values import as_dict, as_leaf, own_size
+from keyedbatch._core.values import as_leaf
+from keyedbatch._reading.records import own_size
 from keyedbatch._rules.dims import Names, Shape, as_names, merge_names
 from keyedbatch._rules.errors import MAX_DEPTH, locate, too_deep
 from keyedbatch._rules.keys import Path, as_path
@@ -50,11 +51,14 @@ class Entry:
             if not isinstance(key, str):
                 set_state(node, ndim=ndim, size=size, names=names, depth=depth)
                 return self._fill_by_path(node, entries, converted)
-            if isinstance(value, Tensor):
-                shape = value.shape
-                if (shape and shape[0] == rows) or shape[:ndim] == size:
-                    shaped = True
-                    continue
+            if type(value) is Tensor or type(value) is Parameter:
+                try:
+                    shape = value.shape
+                    if (shape and shape[0] == rows) or shape[:ndim] == size:
+                        shaped = True
+                        continue
+                except RuntimeError:  # A strided nested tensor has no shape. Asking `is_nested` would slow all others.
+                    pass
             try:
                 converted[key] = value = self.admit(value, size, names, depth)
             except Exception as error:
@@ -81,19 +85,18 @@ class Entry:
         """Return `value` as it is to be stored in a container of this size, names and depth."""
         if type(value) is dict:
             return self.fill(dict.__new__(self.target._plain._classes[len(size)]), value, size, names, depth + 1)
-        if isinstance(value, Tensor):
-            return check_tensor(value, size)
         if isinstance(value, Node):
             return self._admit_node(value, size, names, depth + 1)
-        if not isinstance(value, Mapping):
-            return fit_leaf(as_leaf(value), size)
+        value = as_leaf(value)
+        if not isinstance(value, dict):
+            return fit_leaf(value, size)
         own = own_size(value)
         if own is not None and len(own) > len(size):
             check_child(own, size)
             size, names = own, names and names + (None,) * (len(own) - len(size))
         if own is not None and len(own) == len(size):
             names = merge_names(names, as_names(getattr(value, "names", None), len(own)))
-        return self.fill(dict.__new__(self.target._plain._classes[len(size)]), as_dict(value), size, names, depth + 1)
+        return self.fill(dict.__new__(self.target._plain._classes[len(size)]), value, size, names, depth + 1)
 
     def _admit_node(self, child: Node, size: Shape, names: Names, depth: int) -> Node:
         nodes = nodes_of(child)

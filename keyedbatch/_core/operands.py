@@ -14,6 +14,7 @@ from keyedbatch._ragged.flat import Flat
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape, broadcast, widen
 from keyedbatch._rules.dtypes import from_array
+from keyedbatch._rules.errors import locate
 from keyedbatch._sharing import locked
 
 # Operands of these types are the same for every leaf.
@@ -43,6 +44,8 @@ def align(operands: list[Any]) -> list[Any]:
     size: Shape = sizes[0]
     for other in sizes[1:]:
         size = size if other == size else broadcast(size, other)
+    if any([other != size for other in sizes]):
+        _check_stretched([operand for operand in operands if isinstance(operand, Node)], [s == size for s in sizes])
     for operand in operands:
         if isinstance(operand, Tensor):
             if operand.ndim > len(size):
@@ -59,6 +62,49 @@ def align(operands: list[Any]) -> list[Any]:
             operand = widen(operand, len(size), 0)
         aligned.append(operand)
     return aligned
+
+
+def _check_stretched(nodes: list[Node], is_full: list[bool], ndims: list[int] | None = None) -> None:
+    """Refuse to stretch one container's rows and another's features at once, which would invent a dimension.
+
+    That happens when two containers disagree on which dimensions of a leaf are the batch. `is_full` marks those whose
+    batch size is the result's.
+    """
+    ndims = [node._ndim for node in nodes] if ndims is None else ndims
+    for key, first in dict.items(nodes[0]):
+        group: list[Any] = [dict.get(node, key) for node in nodes]
+        try:
+            if isinstance(first, Node) and all([isinstance(value, Node) for value in group]):
+                _check_stretched(group, is_full, ndims)
+                continue
+            features = [_features(value, ndim) for value, ndim in zip(group, ndims)]
+            if features[1:] != features[:-1] and None not in features:
+                _check_features(features, is_full, nodes)
+        except Exception as error:
+            raise locate(error, key) from error.__cause__
+
+
+def _features(leaf: Any, ndim: int) -> Any:
+    if isinstance(leaf, Tensor):
+        return tuple(leaf.shape)[ndim:]
+    return tuple(leaf.values.shape)[1:] if isinstance(leaf, Ragged) else None
+
+
+def _check_features(features: list[Shape], is_full: list[bool], nodes: list[Node]) -> None:
+    # If all are stretched, as in `b[:, None] - b[None]`, each must have the features of the result.
+    full = [own for own, wanted in zip(features, is_full) if wanted]
+    covering = [all([_covers(own, other) for other in features]) for own in full or features]
+    if not (any(covering) if full else all(covering)):
+        found = " and ".join([f"{tuple(node.batch_size)} with features {own}" for node, own in zip(nodes, features)])
+        raise ValueError(
+            f"batch sizes {found} would broadcast to a dimension that no operand has; give the containers the batch "
+            "dimensions that you mean, with batch_size= or with_batch_dims(), or expand() one"
+        )
+
+
+def _covers(shape: Shape, other: Shape) -> bool:
+    """Whether broadcasting with `other` would leave `shape` as it is, if torch allows it at all."""
+    return len(other) <= len(shape) and all([a != 1 or b == 1 for a, b in zip(shape[::-1], other[::-1])])
 
 
 def with_leaves(operands: Sequence[Any], slots: Sequence[int], group: Sequence[Any]) -> list[Any]:

@@ -5,15 +5,17 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from keyedbatch._columns import nesting
 from keyedbatch._columns.items import same
 from keyedbatch._constant import Constant
 from keyedbatch._core.engine import size_after, stand_in
-from keyedbatch._core.node import SHAPED, N, Node, make
+from keyedbatch._core.node import SHAPED, N, Node, has_shape, make
 from keyedbatch._ragged import flat
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Names, Origin, Shape, merge_names, moved_names
+from keyedbatch._rules.dtypes import is_blank
 from keyedbatch._rules.errors import different_keys, locate
 from keyedbatch._rules.indices import row_numbers
 
@@ -68,9 +70,21 @@ def zip_rows(
     """
     first = nodes[0]
     groups, names = paired(nodes)
+    # Only an operand without rows can differ in dtype or features and yet be joined. Any one of its tensors tells.
+    may_be_blank = along is not None and not shift
     entries: dict[str, Any] = {}
     try:
         for key, group in groups:
+            if isinstance(group[0], Tensor):
+                try:
+                    may_be_blank = may_be_blank and (is_compiling() or not all(map(Tensor.numel, group)))
+                    if not may_be_blank:
+                        entries[key] = fn(group)
+                        continue
+                except (TypeError, ValueError):  # Not all are tensors.
+                    pass
+            if along is not None and not isinstance(group[0], Node):
+                group = _with_blanks_settled(group, nodes)
             if isinstance(group[0], Tensor):
                 entries[key] = fn(group)
             elif isinstance(group[0], Node):
@@ -84,12 +98,38 @@ def zip_rows(
                 entries[key] = _join_objects(nodes, group, fn, stack=shift == 1, along=along, device=device)
     except Exception as error:
         raise locate(_explain(group, error), key) from error.__cause__
-    size = first._size
-    if size is not None:
+    size: Shape | None = None
+    if first._size is not None or not has_shape(entries):  # An empty tensor may have joined a column.
         size = size_after(fn, [stand_in(node.batch_size, device) for node in nodes])
     if names is not None:
         names = moved_names(names, origin, shift)
     return make(first, entries, ndim=first._ndim + shift, size=size, names=names, depth=depth)
+
+
+def _with_blanks_settled(group: Sequence[Any], nodes: Sequence[Node]) -> Sequence[Any]:
+    """Give the tensors that empty lists became the kind, dtype and features of the data that they are joined with."""
+    if all([_are_alike(group[0], value) for value in group]):
+        return group
+    data = [value for value in group if not is_blank(value)]
+    if not data:
+        return group
+    return [_blank_like(data[0], value, node) if is_blank(value) else value for value, node in zip(group, nodes)]
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.dtype is b.dtype and a.ndim == b.ndim
+    return not isinstance(a, Tensor) and not isinstance(b, Tensor)
+
+
+def _blank_like(model: Any, blank: Tensor, node: Node) -> Any:
+    """`blank` is either no rows at all, or an empty list in each row."""
+    if isinstance(model, Tensor):
+        return model.new_empty((*blank.shape, *model.shape[blank.ndim :]))
+    if isinstance(model, Ragged):
+        fits = blank.ndim <= node._ndim + 1
+        return Ragged._of(model._flat.lowered(node._ndim).blank(node.batch_size)) if fits and node._ndim else blank
+    return blank.tolist() if isinstance(model, list) else blank
 
 
 def _join_objects(
@@ -118,12 +158,12 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list)
 
 
-def the_constant(group: Sequence[Any]) -> Any:
+def the_constant(group: Sequence[Any], source: str = "operand") -> Any:
     """The value that all operands must share."""
     for number, value in enumerate(group):
         if not same(group[0], value):
             raise ValueError(
-                f"the constant is {group[0]!r:.60} in operand 0, but {value!r:.60} in operand {number}; "
+                f"the constant is {group[0]!r:.60} in {source} 0, but {value!r:.60} in {source} {number}; "
                 "store a list with an item for each row"
             )
     return group[0]

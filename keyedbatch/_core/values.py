@@ -1,6 +1,5 @@
 """What a user's value becomes, and the batch size that values share."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,37 +8,88 @@ from torch import Tensor
 
 from keyedbatch._columns.column import Column
 from keyedbatch._core.node import Node
-from keyedbatch._ragged.parse import SEQUENCES, Nest, check_nesting
+from keyedbatch._ragged.parse import Nest, check_nesting
 from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._reading.objects import check_constant
+from keyedbatch._reading.protocols import SEQUENCES, array_items, unwrap
+from keyedbatch._reading.records import Batch, describes_tensor, fields_of, holds_arrays, is_record, own_size
+from keyedbatch._reading.runs import Runs
 from keyedbatch._rules.dims import Shape
 from keyedbatch._rules.dtypes import NUMBERS, from_array, is_numeric_array
-from keyedbatch._rules.errors import MAX_DEPTH, NotNumbersError, too_deep
+from keyedbatch._rules.errors import MAX_DEPTH, NotNumbersError, locate, too_deep
+from keyedbatch._rules.keys import as_path
+
+
+def read(value: Any) -> Any:
+    """A value in a form that shows its shape: see `_reading.protocols`. Lists and arrays are not yet converted."""
+    if isinstance(value, (Node, Ragged)):
+        return value
+    if is_record(value) and not describes_tensor(value):
+        return fields_of(value)
+    if isinstance(value, tuple) and holds_arrays(value):
+        raise ValueError(
+            "a tuple of tensors or arrays is ambiguous; pass a list if its items are rows, or a dict if they are fields"
+        )
+    return read_item(value)
+
+
+def read_item(value: Any) -> Any:
+    """`read`, for a value in a sample, where records and tuples are for `collate` to take apart."""
+    value = unwrap(value)
+    if isinstance(value, Runs):
+        return Ragged._make(value.values, value.levels)
+    if not isinstance(value, Tensor) or not value.is_nested:
+        return value
+    is_uneven_first = value.layout is torch.jagged and isinstance(value.shape[1], torch.SymInt)
+    return Ragged.from_jagged(value) if is_uneven_first else Ragged(value)
+
+
+def read_all(entries: dict[Any, Any], depth: int = 0) -> dict[Any, Any]:
+    """`read` at every depth, so that each value is read once, though its shape is needed before it is stored."""
+    if depth >= MAX_DEPTH:
+        raise too_deep()
+    changed = {}
+    for key, value in entries.items():
+        kind = type(value)
+        if (kind is Tensor and not value.is_nested) or kind is list or kind is np.ndarray:
+            continue
+        try:
+            result = value if kind is dict else read(value)
+            result = read_all(result, depth + 1) if type(result) in (dict, Batch) else result
+        except Exception as error:
+            raise locate(error, *as_path(key)) from error.__cause__
+        if result is not value:
+            changed[key] = result
+    if not changed:
+        return entries
+    merged = {**entries, **changed}
+    return Batch(merged, entries.batch_size, entries.names) if type(entries) is Batch else merged
 
 
 def as_leaf(value: Any) -> Any:
-    """Convert anything but a mapping to a tensor, a list (a column) or a constant."""
-    if isinstance(value, (Tensor, Ragged, Column, str)) or value is None:
-        return value
-    if is_numeric_array(value):
+    """Convert a value to a tensor, a `Ragged`, a list (a column) or a constant. A record gives a dict of its fields."""
+    if type(value) is np.ndarray and is_numeric_array(value):
         return from_array(value)
-    if isinstance(value, np.ndarray):
-        return value.tolist() if value.dtype.kind in "OUST" or value.ndim == 0 else _array_items(value)
-    if isinstance(value, NUMBERS):
-        return torch.tensor(value) if torch.compiler.is_compiling() else Nest([value]).numbers(None)[0].clone()
-    if not isinstance(value, SEQUENCES):
-        return value
+    if type(value) is not list:
+        value = read(value)
+        if isinstance(value, (Tensor, Ragged, Column, dict, str)) or value is None:
+            return value
+        if is_numeric_array(value):
+            return from_array(value)
+        if isinstance(value, np.ndarray):
+            return array_items(value)
+        if isinstance(value, NUMBERS):
+            return torch.tensor(value) if torch.compiler.is_compiling() else Nest([value]).numbers(None)[0].clone()
+        if not isinstance(value, SEQUENCES):
+            check_constant(value)
+            return value
     if torch.compiler.is_dynamo_compiling():
         return _traced_list(value)
     try:
-        return Nest(value).dense(None, "pad it with kb.pad, or keep it unpadded as a kb.Ragged")
+        return Nest(value, keeps_columns=True).dense(None, "pad it with kb.pad, or keep it unpadded as a kb.Ragged")
     except NotNumbersError:
         check_nesting(value)
         return value if type(value) is list else list(value)
-
-
-def _array_items(array: Any) -> list[Any]:
-    """Unlike `tolist`, this keeps dates and records as what they are."""
-    return list(array) if array.ndim == 1 else [_array_items(row) for row in array]
 
 
 def _traced_list(value: Any) -> Any:
@@ -59,33 +109,27 @@ def _stacked(value: Any) -> Tensor:
     return torch.stack([_stacked(row) for row in value]) if isinstance(value, SEQUENCES) else torch.as_tensor(value)
 
 
-def as_dict(mapping: Any) -> dict[Any, Any]:
-    if type(mapping) is dict or isinstance(mapping, Node):
-        return mapping
-    return {key: mapping[key] for key in mapping.keys()}  # noqa: SIM118 (a TensorDict iterates over rows)
+def as_dict(record: Any) -> dict[Any, Any]:
+    return record if type(record) is dict or isinstance(record, Node) else fields_of(record)
 
 
-def own_size(mapping: Any) -> Shape | None:
-    """The batch size that a mapping, such as a `TensorDict`, brings along."""
-    size = None if type(mapping) is dict else getattr(mapping, "batch_size", None)
-    return size if isinstance(size, torch.Size) else None
-
-
-def leading_shapes(entries: Any, ndim: int, open_all: bool = False, depth: int = 0) -> list[Shape]:
-    """Up to `ndim` leading sizes of every value with a shape, before any is converted."""
-    if depth >= MAX_DEPTH:
-        raise too_deep()
+def leading_shapes(entries: dict[Any, Any], ndim: int, open_all: bool = False) -> list[Shape]:
+    """Up to `ndim` leading sizes of the values, less some repeats, in a container or in what `read_all` gave."""
     shapes: list[Shape] = []
-    for value in as_dict(entries).values():
+    rows = -1  # The last shape, if it has one dimension. Comparing that is quicker than slicing another.
+    for value in dict.values(entries):
         if isinstance(value, (Tensor, np.ndarray)):
-            shapes.append(value.shape[:ndim])
+            shape = value.shape
+            if not (shape and shape[0] == rows):
+                shapes.append(shape[:ndim])
+                rows = shape[0] if shape and ndim == 1 else -1
         elif isinstance(value, Ragged):
             shapes.append(value.batch_size[:ndim])
-        elif isinstance(value, Mapping):
+        elif isinstance(value, dict):
             size = own_size(value)
             if size is None or (open_all and len(size) < ndim):
-                shapes += leading_shapes(value, ndim, open_all, depth + 1)
-            elif size or leading_shapes(value, ndim, open_all, depth + 1):  # Constants alone fit any batch size.
+                shapes += leading_shapes(value, ndim, open_all)
+            elif size or leading_shapes(value, ndim, open_all):  # Constants alone fit any batch size.
                 shapes.append(size[:ndim])
         elif isinstance(value, (*SEQUENCES, *NUMBERS)):
             shapes.append(_list_shape(value, ndim))
@@ -93,9 +137,11 @@ def leading_shapes(entries: Any, ndim: int, open_all: bool = False, depth: int =
 
 
 def _list_shape(value: Any, ndim: int) -> Shape:
-    if ndim == 0 or not isinstance(value, SEQUENCES):
+    if not isinstance(value, SEQUENCES):
         return tuple(value.shape[:ndim]) if isinstance(value, (Tensor, np.ndarray)) else ()
-    return (len(value), *(_list_shape(value[0], ndim - 1) if value else ()))
+    if ndim < 2 or not value:
+        return (len(value),)[:ndim]
+    return (len(value), *_list_shape(unwrap(value[0]), ndim - 1))
 
 
 def infer_size(entries: Any, ndim: int) -> Shape:

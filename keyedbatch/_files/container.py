@@ -16,6 +16,7 @@ from keyedbatch._files.objects import objects_as_tensors
 from keyedbatch._files.tensors import Progress, TensorFile, write_tensors
 from keyedbatch._packing.buffers import is_dense
 from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._reading.records import own_size
 from keyedbatch._rules.errors import locate
 from keyedbatch._rules.keys import Key, Path, as_path
 
@@ -148,7 +149,7 @@ def create(
 
     Args:
         path: The new file.
-        like: A container whose batch size is to be replaced, or one row as a plain mapping.
+        like: A container or `TensorDict` whose batch size is to be replaced, or one row as a plain mapping.
         batch_size: The file's batch size.
         overwrite: Whether to replace a file that has contents. One that is open for writing is never replaced.
 
@@ -157,7 +158,7 @@ def create(
     >>> kb.load(folder / "buffer.safetensors")[7].to_dict()
     {'obs': tensor([1., 2., 3.]), 'done': tensor(True)}
     """
-    model = like if isinstance(like, BatchedDict) else BatchedDict(like, batch_size=())
+    model = like if isinstance(like, BatchedDict) else BatchedDict(like, batch_size=own_size(like) or ())
     blank = model.new_empty(batch_size, device="meta")
     _check_fillable(blank)
     tensors, metadata = _contents(blank, blank=True)

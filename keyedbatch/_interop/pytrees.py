@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from keyedbatch._columns.nesting import fit
+from keyedbatch._constant import Constant
 from keyedbatch._core.node import Node, leaves_of, make, set_depth, set_state
 from keyedbatch._core.structure import copy_nodes
 from keyedbatch._interop.origins import Origin, RaggedContext, copy_columns, origin_of
@@ -179,6 +180,9 @@ def _unflatten(cls: type[Node], children: Any, context: Context) -> Node:
 
 
 def _dump(context: Any) -> str:
+    if isinstance(context, Context):  # A `Constant` is no literal, so a third item marks its value.
+        others: list[Any] = [(at, v.value, True) if isinstance(v, Constant) else (at, v) for at, v in context.others]
+        context = context._replace(others=tuple(others))
     # A list, because AOTInductor puts this text in a C++ raw string, which a closing parenthesis would end.
     text = repr(list(context[:6] if isinstance(context, Context) else context or ()))
     try:
@@ -186,6 +190,12 @@ def _dump(context: Any) -> str:
     except (ValueError, SyntaxError):
         raise ValueError(f"an exported program can store only literal constants, found {text:.200}") from None
     return text
+
+
+def _load(text: str) -> Context:
+    keys, features, names, others, *rest = ast.literal_eval(text)
+    restored = [(at, Constant(value) if marks else value) for at, value, *marks in others]
+    return Context(keys, features, names, tuple(restored), *rest)
 
 
 def register(cls: type[Node]) -> None:
@@ -196,7 +206,7 @@ def register(cls: type[Node]) -> None:
         lambda children, context: _unflatten(cls, children, context),
         serialized_type_name=f"{module}.{cls.__qualname__}",
         to_dumpable_context=_dump,
-        from_dumpable_context=lambda text: Context(*ast.literal_eval(text)),
+        from_dumpable_context=_load,
         flatten_with_keys_fn=_flatten_with_keys,
     )
 

@@ -13,10 +13,11 @@ from keyedbatch._columns.column import Column
 from keyedbatch._core.entry import Entry
 from keyedbatch._core.fitting import regroup
 from keyedbatch._core.links import carry_links
-from keyedbatch._core.node import SHAPED, Node, find, holder, make
+from keyedbatch._core.node import SHAPED, Node, data_of, find, holder, leaves_of, make
 from keyedbatch._core.structure import copy_nodes, put, remove
 from keyedbatch._core.values import as_dict, size_of_rank
 from keyedbatch._ops.construct import Construct, as_mapping
+from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules import temporaries
 from keyedbatch._rules.dims import Dim, as_int
 from keyedbatch._rules.keys import Key, as_path, is_key
@@ -31,7 +32,12 @@ def store(node: Node, first: Any, second: Any = None) -> None:
     try:
         for source in (first, second) if second else (first,):
             for key, value in list(as_dict(source).items()):
-                if type(key) is str and type(value) is Tensor and value.shape[: len(size)] == size:
+                if (
+                    type(key) is str
+                    and type(value) is Tensor
+                    and not value.is_nested
+                    and value.shape[: len(size)] == size
+                ):
                     entry.put(node, key, value)
                 else:
                     entry.assign(node, as_path(key), value, size, is_leaf=isinstance(source, Node))
@@ -40,6 +46,23 @@ def store(node: Node, first: Any, second: Any = None) -> None:
         raise
     if isinstance(first, Node) and first._links is not None and node._ndim == first._ndim:
         carry_links(first, node)
+
+
+def _is_mask(node: Node) -> bool:
+    for value in dict.values(node):
+        if isinstance(value, (Tensor, Ragged)) and value.dtype is not torch.bool:
+            return False
+        if isinstance(value, Node) and not _is_mask(value):
+            return False
+    return True
+
+
+def _refuse_two_masks(node: Node, other: object) -> None:
+    """`|` merges keys. Between two masks it would return the right one, which is never what was meant."""
+    if not (isinstance(other, Node) and len(node) == len(other) and _is_mask(other) and _is_mask(node)):
+        return
+    if data_of(node) and {path for path, _ in leaves_of(node)} == {path for path, _ in leaves_of(other)}:
+        raise ValueError("| merges keys, as for any dict; combine masks with logical_or(), or replace them by update()")
 
 
 class Access(Construct):
@@ -65,9 +88,12 @@ class Access(Construct):
         )
 
     def _set(self, key: Key, value: Any) -> None:
-        node = self if isinstance(key, str) else find(self, as_path(key))
-        if node is not None and isinstance(value, Tensor):
-            last = key if isinstance(key, str) else key[-1]
+        node: Node | None = self
+        last = key
+        if not isinstance(last, str):
+            path = as_path(key)
+            node, last = find(self, path), path[-1]
+        if node is not None and isinstance(value, Tensor) and not value.is_nested:
             old, shape = dict.get(node, last), value.shape
             if (type(old) is Tensor and old.shape == shape) or shape[: node._ndim] == node.batch_size:
                 return put(node, last, value)
@@ -103,7 +129,7 @@ class Access(Construct):
 
     def __contains__(self, key: object) -> bool:
         if isinstance(key, tuple):
-            return is_key(key) and find(self, key) is not None
+            return is_key(key) and find(self, as_path(key)) is not None
         return dict.__contains__(self, key)
 
     def __delitem__(self, key: Key) -> None:
@@ -113,8 +139,11 @@ class Access(Construct):
         """The value at a key or path, or `default`."""
         if not isinstance(key, tuple):
             return dict.get(self, key, default)
-        node = find(self, key) if is_key(key) else None
-        return default if node is None else dict.__getitem__(node, key[-1])
+        if not is_key(key):
+            return default
+        path = as_path(key)
+        node = find(self, path)
+        return default if node is None else dict.__getitem__(node, path[-1])
 
     def pop(self, key: Key, default: Any = _MISSING) -> Any:
         """Remove and return the value at a key or path."""
@@ -169,6 +198,7 @@ class Access(Construct):
     def __or__(self, other: Mapping[Any, Any]) -> Self:  # type: ignore[override]
         if not isinstance(other, Mapping):
             return NotImplemented
+        _refuse_two_masks(self, other)
         result = copy_nodes(self)
         store(result, other)
         return result
@@ -184,5 +214,6 @@ class Access(Construct):
         return merged
 
     def __ior__(self, other: Any) -> Self:  # type: ignore[override, misc]
+        _refuse_two_masks(self, other)
         store(self, as_mapping(other))
         return self

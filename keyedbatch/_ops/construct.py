@@ -12,20 +12,32 @@ from keyedbatch._core.fitting import regroup
 from keyedbatch._core.links import carry_links
 from keyedbatch._core.node import Node, set_state
 from keyedbatch._core.structure import put
-from keyedbatch._core.values import as_dict, infer_size, leading_shapes, own_size, size_of_rank
+from keyedbatch._core.values import infer_size, leading_shapes, read_all, size_of_rank
 from keyedbatch._moves import Move
+from keyedbatch._reading.arrow import offers_arrow
+from keyedbatch._reading.protocols import unwrap
+from keyedbatch._reading.records import fields_of, is_record, own_size
 from keyedbatch._rules.dims import Shape, as_int, as_names, as_size
 from keyedbatch._rules.errors import listed
 
 
 def as_mapping(data: Any) -> Any:
-    if isinstance(data, (dict, Mapping)):
+    """What the constructor or `update` was given, as a container or a dict."""
+    if isinstance(data, Node):
         return data
+    if is_record(data):
+        return fields_of(data)
     if isinstance(data, (Tensor, str)):
         raise ValueError(f"expected a mapping or (key, value) pairs, found a {type(data).__name__}; give it a key")
+    if hasattr(data, "keys"):
+        return fields_of(data)
+    if offers_arrow(data):
+        table = unwrap(data)
+        if isinstance(table, dict):
+            return table
     try:
-        pairs = data if hasattr(data, "keys") else list(data)
-        if isinstance(pairs, list) and pairs and isinstance(pairs[0], Mapping):
+        pairs = list(data)
+        if pairs and isinstance(pairs[0], Mapping):
             raise ValueError("found a sequence of mappings; kb.collate turns samples into a batch")
         return dict(pairs)
     except (TypeError, ValueError) as error:
@@ -49,17 +61,19 @@ class Construct(Node):
         if len(self):  # Dynamo in torch 2.11 takes any dict subclass for true.
             raise ValueError("a container is initialised once; use update(), or build another")
         size: Shape | None = None if batch_size is None else as_size(batch_size)
-        entries = data
+        entries: Any = data
         if type(data) is not dict:
-            source = as_mapping(data) if not isinstance(data, tuple) or data else {}
-            entries, own = as_dict(source), own_size(source)
+            entries = as_mapping(data) if not isinstance(data, tuple) or data else {}
+            own = own_size(entries)
             if own is not None:
                 if size is None and (batch_dims is None or 0 <= batch_dims <= len(own)):
                     size = own[:batch_dims]
                 if names is None and size is not None and size == own[: len(size)]:
-                    names = getattr(source, "names", [None] * len(own))[: len(size)]
+                    names = (entries.names or [None] * len(own))[: len(size)]
         merged = ({**entries, **leaves} if len(entries) else leaves) if leaves else entries
         if size is None:
+            # The values of a container are read already. In a single row they may be any objects.
+            merged = {**entries, **read_all(leaves)} if isinstance(entries, Node) else read_all(merged)
             size = infer_size(merged, self._rank) if batch_dims is None else size_of_rank(merged, as_int(batch_dims))
         elif batch_dims is not None and batch_dims != len(size):
             raise ValueError(f"batch_size {tuple(size)} does not have batch_dims={batch_dims}; pass only one of them")
@@ -70,8 +84,8 @@ class Construct(Node):
                 copied = regroup(entries, size)
                 copied.names = copied.names if names is None else names
                 self._become(copied)
-                for key, value in leaves.items():
-                    entry.assign(self, (key,), value)
+                for key in leaves:
+                    entry.assign(self, (key,), merged[key])
             else:
                 entry.fill(self, merged, size, None if names is None else as_names(names, len(size)), 0)
             for field in cls._fields:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from keyedbatch._private import is_eager
 from keyedbatch._ragged.masks import (
     MAX_ELEMENTS,
     Side,
@@ -19,7 +20,7 @@ from keyedbatch._ragged.masks import (
     spread_over,
     too_large,
 )
-from keyedbatch._ragged.parse import Nest, promote
+from keyedbatch._ragged.parse import Nest
 from keyedbatch._rules.dims import as_int
 from keyedbatch._rules.dtypes import cast, fill_value
 
@@ -91,7 +92,7 @@ def pad(
     >>> images.shape, mask.shape
     (torch.Size([2, 5, 6, 3]), torch.Size([2, 5, 6]))
     """
-    if type(nested) is not list and isinstance(nested, (Tensor, np.ndarray)) and nested.shape[:1] == (0,):
+    if type(nested) is not list and _has_no_rows(nested):
         # Without rows to look at, only the array knows its rank and dtype. So pad one blank row, and drop it.
         blank = torch.as_tensor(nested).new_zeros(1, *nested.shape[1:])
         both = pad_nest(Nest(blank), value, side, length, multiple_of, dtype, True, ragged_dims, max_elements)
@@ -102,6 +103,11 @@ def pad(
     if device is not None:
         padded = padded.to(device)
     return padded if mask is None else (padded, mask.to(padded.device))
+
+
+def _has_no_rows(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray) or (isinstance(value, Tensor) and not value.is_nested)
+    return is_array and value.shape[:1] == (0,)
 
 
 def pad_nest(
@@ -139,14 +145,16 @@ def pad_nest(
     if nest.tensors is None:
         return _pad_numbers(nest, shape, value, side, dtype, with_mask)
 
-    tensors = promote(nest.tensors, dtype)
+    tensors = nest.promoted_tensors(dtype)
     levels = len(nest.lengths)
     like, item_shape = tensors[0], shape[levels:]
     value = fill_value(value, like.dtype)
     if sizes and all(size.count(n) == len(size) for size, n in zip(sizes[1:], item_shape[1:])):
         lengths = _arrange(list(sizes[0]), nest.lengths, shape, 0, side)
         padded = _pad_sequences(tensors, lengths, item_shape, value, side)
-    else:
+    elif sizes and is_eager() and all([type(t) is Tensor and t.is_cpu and not t.requires_grad for t in tensors]):
+        padded = _pad_in_place(_arrange(tensors, nest.lengths, shape, None, side), like, item_shape, value, side)
+    else:  # The backward pass of a write into a large tensor costs all of that tensor.
         blocks = [_pad_block(tensor, item_shape, value, side) for tensor in tensors]
         blank = like.new_full((), value).expand(item_shape)
         padded = torch.stack(_arrange(blocks, nest.lengths, shape, blank, side))
@@ -242,11 +250,22 @@ def _pad_sequences(tensors: list[Tensor], lengths: list[int], shape: list[int], 
     return torch.cat(parts or [filler])
 
 
+def _pad_in_place(slots: list[Tensor | None], like: Tensor, shape: list[int], value: Any, side: Side) -> Tensor:
+    """Copy each tensor once, into its corner of the result. `slots` has None for each blank one."""
+    padded = like.new_full((len(slots), *shape), value)
+    step, *strides = padded.stride()
+    for slot, tensor in enumerate(slots):
+        if tensor is not None:  # `as_strided` takes a third of the time of an index.
+            own = tensor.shape
+            gaps = sum([(full - n) * stride for full, n, stride in zip(shape, own, strides)]) if side == "left" else 0
+            padded.as_strided(own, strides, slot * step + gaps).copy_(tensor)
+    return padded
+
+
 def _pad_block(tensor: Tensor, shape: list[int], value: Any, side: Side) -> Tensor:
     if list(tensor.shape) == shape:
         return tensor
     block = tensor.new_full(shape, value)
-    block[tuple(slice(n) if side == "right" else slice(full - n, full) for n, full in zip(tensor.shape, shape))] = (
-        tensor
-    )
+    corner = [slice(n) if side == "right" else slice(full - n, full) for n, full in zip(tensor.shape, shape)]
+    block[tuple(corner)] = tensor
     return block

@@ -1,7 +1,6 @@
 """Take nested lists apart, one level at a time, and turn their numbers into a tensor."""
 
 import bisect
-import functools
 import itertools
 import struct
 from collections.abc import Callable, Sequence
@@ -11,23 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from keyedbatch._columns.column import Column
 from keyedbatch._ragged.masks import Side, too_large
+from keyedbatch._ragged.numbers import first_rounded, may_be_rounded, pack
+from keyedbatch._reading.protocols import SEQUENCES as SEQUENCES
+from keyedbatch._reading.protocols import array_items, unwrap
+from keyedbatch._reading.runs import Nestable as Nestable
 from keyedbatch._rules.dtypes import NUMBERS, cast, check_dtype, from_array, is_numeric_array, promoted
 from keyedbatch._rules.errors import MAX_DEPTH, NotNumbersError, too_deep
 
-SEQUENCES = (list, tuple, range)
 _SEQUENCE_TYPES = frozenset(SEQUENCES)
 _TENSOR_TYPES = frozenset([Tensor])
 _CODES = {torch.float32: "f", torch.float64: "d"}
-
-
-class Nestable:
-    """Something, such as a `Ragged`, that can stand among nested lists."""
-
-    __slots__ = ()
-
-    def _as_lists(self) -> list[Any]:
-        raise NotImplementedError
 
 
 class Nest:
@@ -37,11 +31,15 @@ class Nest:
     innermost parts are either `rows`, the last level's lists, or `tensors`, the items of those lists.
     """
 
-    __slots__ = ("lengths", "of_samples", "rows", "tensors", "widths")
+    __slots__ = ("_beside_tensors", "keeps_columns", "lengths", "of_samples", "rows", "tensors", "widths")
 
-    def __init__(self, nested: Any, *, of_samples: bool = False, max_elements: int | None = None) -> None:
+    def __init__(
+        self, nested: Any, *, of_samples: bool = False, keeps_columns: bool = False, max_elements: int | None = None
+    ) -> None:
         self.of_samples = of_samples
+        self.keeps_columns = keeps_columns  # Whether a `Column` among the lists counts as objects, whatever it holds.
         self.tensors: list[Tensor] | None = None
+        self._beside_tensors: list[Any] = []  # The items as given, if some of `tensors` were numbers.
         self.lengths: list[list[int]] = []
         self.widths: list[int] = []
         if type(nested) not in _SEQUENCE_TYPES:
@@ -71,7 +69,7 @@ class Nest:
                 above.update(map(id, rows))
             items = flatten(rows)
             types = set(map(type, items))
-            if types == _TENSOR_TYPES:
+            if types == _TENSOR_TYPES and not first.is_nested:
                 self.tensors = items
                 return
             if not types <= _SEQUENCE_TYPES:
@@ -86,13 +84,13 @@ class Nest:
         """Return mixed items as the lists of a further level, or None if this is the last one."""
         if all(issubclass(kind, NUMBERS) for kind in types):
             return None
+        if self.keeps_columns and Column in types:
+            raise NotNumbersError(
+                f"{self.where(list(map(type, items)).index(Column))} is a kb.Column, expected numbers"
+            )
         for position, item in enumerate(items):
-            if isinstance(item, np.ndarray) and item.dtype == object and item.ndim:
-                items[position] = list(item)
-            elif isinstance(item, Nestable):
-                items[position] = item._as_lists()
-            elif not (isinstance(item, (*SEQUENCES, *NUMBERS, Tensor)) or is_numeric_array(item)):
-                raise NotNumbersError(f"{self.where(position)} is {item!r:.60}, expected a number, list or tensor")
+            if not isinstance(item, SEQUENCES):
+                items[position] = self._known(item, position)
         nested = [isinstance(item, SEQUENCES) or getattr(item, "ndim", 0) > 0 for item in items]
         if any(nested) and not all(nested):
             raise ValueError(
@@ -102,12 +100,51 @@ class Nest:
         lists = [item for item in items if isinstance(item, SEQUENCES)]
         if len(lists) == len(items) or any(lists):
             return [item if isinstance(item, SEQUENCES) else list(item) for item in items]
-        tensors: list[Any] = [item if isinstance(item, (Tensor, *SEQUENCES)) else _as_tensor(item) for item in items]
-        like = next(item for item in tensors if isinstance(item, Tensor))
-        if any(type(item) is float for item in items) and promoted(t.dtype for t in tensors) is torch.float64:
-            tensors = [torch.tensor(a, dtype=torch.float64) if type(a) is float else b for a, b in zip(items, tensors)]
-        self.tensors = [like.detach()[:0] if isinstance(item, SEQUENCES) else item for item in tensors]
+        # What is left is tensors and arrays, beside either numbers or empty lists.
+        like = next(_as_tensor(item) for item in items if isinstance(item, (Tensor, np.ndarray)))
+        self.tensors = [like.detach()[:0] if isinstance(item, SEQUENCES) else _as_tensor(item) for item in items]
+        if not any(nested):
+            self._beside_tensors = items
         return None
+
+    def _known(self, item: Any, position: int) -> Any:
+        """An item as a number, a list, a tensor or a numeric array."""
+        known = _as_lists(item)
+        if isinstance(known, np.ndarray) and not is_numeric_array(known):
+            known = array_items(known)
+        if isinstance(known, (*SEQUENCES, *NUMBERS, Tensor, np.ndarray)):
+            return known
+        raise NotNumbersError(f"{self.where(position)} is {item!r:.60}, expected a number, list or tensor")
+
+    def has_sequences(self) -> bool:
+        """Whether the outermost items are more than single numbers."""
+        return len(self.lengths) > 1 or (self.tensors is not None and self.tensors[0].ndim > 0)
+
+    def promoted_tensors(self, dtype: torch.dtype | None) -> list[Tensor]:
+        """`tensors` in one dtype. Numbers among them go to it directly, and to their device."""
+        tensors, items = self.tensors or [], self._beside_tensors
+        if not items:
+            return promote(tensors, dtype)
+        if dtype is None:
+            dtype = promoted(tensor.dtype for tensor in tensors)
+            self._check_exact(items, dtype)
+        device = next((item.device for item in items if isinstance(item, Tensor)), None)
+        return [
+            cast(tensor, dtype) if isinstance(item, Tensor) else cast(_as_exact_tensor(item), dtype).to(device)
+            for item, tensor in zip(items, tensors)
+        ]
+
+    def _check_exact(self, items: list[Any], dtype: torch.dtype) -> None:
+        position = first_rounded(items, dtype)
+        if position is not None:
+            place = "" if self.widths == [1] and not self.of_samples else f" ({self.where(position)})"
+            remedy = (
+                "name this key in dtypes=" if self.of_samples else "pass dtype= to torch.tensor, kb.pad or kb.Ragged"
+            )
+            raise ValueError(
+                f"{dtype} would round {items[position]!r}{place}; {remedy}: torch.float64 keeps it, and {dtype} "
+                "accepts the loss"
+            )
 
     def where(self, position: int, level: int = -1) -> str:
         """Name the `position`-th of all the items that `lengths[level]` counts."""
@@ -136,21 +173,24 @@ class Nest:
         first = type((rows[0] or next(filter(None, rows)))[0])
         if width is None and len(rows) > 1 and self.widths[-1] < 64:  # Short rows are quicker joined, a few at a time.
             rows = [flatten(rows[start : start + 256]) for start in range(0, len(rows), 256)]
-        if first is int:
+        # `struct` takes whatever has `__index__`, as a tensor on a device does. One number a sample is quick to check.
+        if first is int and not (self.of_samples and len(self.widths) == 1 and Tensor in set(map(type, rows[0]))):
             try:
-                return _pack(rows, "q", width, side)
+                return pack(rows, "q", width, side)
             except (struct.error, TypeError):
                 pass
-        target = dtype or torch.get_default_dtype()
+        target, floats = dtype or torch.get_default_dtype(), None
         if (first is int or first is float) and target.is_floating_point and (dtype or target in _CODES):
             try:
-                values = _pack(rows, _CODES.get(target, "d"), width, side)
+                values = pack(rows, _CODES.get(target, "d"), width, side)
                 # `struct` takes whatever has `__float__`. A sum is a plain float only if its terms are plain.
                 if (dtype is not None and first is float) or type(sum(map(sum, rows))) is float:
-                    return values
+                    floats = values
             except (struct.error, TypeError, OverflowError, RuntimeError, ValueError):
                 pass
-        return None
+        if floats is not None and dtype is None and may_be_rounded(floats):
+            self._check_exact(flatten(self.rows), target)
+        return floats
 
     def _mixed_numbers(self, dtype: torch.dtype | None) -> Tensor:
         """The careful way, for bools, NumPy scalars, complex numbers, and anything that should be an error."""
@@ -158,21 +198,35 @@ class Nest:
         types = set(map(type, items))
         self._sort_out(items, types)
         if self.tensors is not None:
-            return torch.stack(promote(self.tensors, dtype))
+            return torch.stack(self.promoted_tensors(dtype))
         examples = dict(zip(map(type, items), items)).values()
         own = promoted(_as_tensor(0 if type(item) is int else item).dtype for item in examples)
+        if dtype is None:
+            self._check_exact(items, own)
         if (dtype is not None and dtype.is_floating_point and not own.is_complex) or own.is_floating_point:
             own, dtype = torch.float64, dtype or own
+        elif dtype is torch.uint64 and own is torch.int64:
+            own = dtype
         try:
-            values = from_array(np.array(items, dtype=torch.zeros(0, dtype=own).numpy().dtype))
+            values = from_array(np.array(items, dtype=torch.zeros(0, dtype=own, device="cpu").numpy().dtype))
         except OverflowError:
-            position = next(i for i, item in enumerate(items) if isinstance(item, int) and not -(2**63) <= item < 2**63)
-            raise ValueError(f"{self.where(position)} is beyond int64; store it as a float or a string") from None
+            low, high = (0, 2**64) if own is torch.uint64 else (-(2**63), 2**63)
+            fits = [not isinstance(item, (int, np.integer)) or low <= int(item) < high for item in items]
+            raise ValueError(
+                f"{self.where(fits.index(False))} is beyond {str(own).removeprefix('torch.')}; ask for a dtype that "
+                "holds it, or store it as a string"
+            ) from None
         return values if dtype is None else cast(values, dtype)
 
     def shapes(self) -> list[torch.Size]:
-        """The shapes of `tensors`, which must have one rank."""
-        shapes = [tensor.shape for tensor in self.tensors or ()]
+        """The shapes of `tensors`, which must have one rank. Those of shape `(0,)` take the others' features."""
+        tensors = self.tensors or []
+        shapes = [tensor.shape for tensor in tensors]
+        if len(set(map(len, shapes))) <= 1:
+            return shapes
+        empty = max(tensors, key=Tensor.dim).detach()[:0]
+        self.tensors = [empty if shape == (0,) else tensor for tensor, shape in zip(tensors, shapes)]
+        shapes = [tensor.shape for tensor in self.tensors]
         if len(set(map(len, shapes))) > 1:
             raise self.different(shapes, "mixed depths", "give every item the same number of dimensions", key=len)
         return shapes
@@ -198,21 +252,36 @@ class Nest:
         shapes = self.shapes()
         if shapes.count(shapes[0]) != len(shapes):
             raise self.different(shapes, "uneven shapes", remedy)
-        return torch.stack(promote(self.tensors or [], dtype)).view(*self.widths, *shapes[0])
+        return torch.stack(self.promoted_tensors(dtype)).view(*self.widths, *shapes[0])
+
+
+def _as_lists(value: Any) -> Any:
+    """A value unwrapped. Uneven data becomes lists of tensors."""
+    value = unwrap(value)
+    if isinstance(value, Nestable):
+        return value._as_lists()
+    return list(value.unbind()) if isinstance(value, Tensor) and value.is_nested else value
 
 
 def _as_sequence(nested: Any) -> Sequence[Any]:
-    if isinstance(nested, SEQUENCES):
-        return nested
-    if isinstance(nested, Nestable):
-        return nested._as_lists()
-    if isinstance(nested, (Tensor, np.ndarray)) and nested.ndim:
-        return list(nested)
+    rows = _as_lists(nested)
+    if isinstance(rows, SEQUENCES):
+        return rows
+    if isinstance(rows, (Tensor, np.ndarray)) and rows.ndim:
+        return list(rows)
     raise ValueError(f"expected nested lists or tuples, found {type(nested).__name__}; pass list(...) of it")
 
 
 def _as_tensor(item: Any) -> Tensor:
+    if isinstance(item, Tensor):
+        return item
+    if type(item) is int and not -(2**63) <= item < 2**63:
+        raise ValueError(f"{item} is beyond int64; store it as a float or a string")
     return from_array(item) if isinstance(item, (np.ndarray, np.generic)) else torch.tensor(item)
+
+
+def _as_exact_tensor(item: Any) -> Tensor:
+    return _as_tensor(np.array(item) if type(item) in (float, complex) else item)
 
 
 def promote(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
@@ -230,27 +299,6 @@ def flatten(rows: Sequence[Any]) -> list[Any]:
     for row in rows:
         items += row
     return items
-
-
-@functools.lru_cache(maxsize=64)
-def _packers(code: str, width: int | None, side: Side) -> dict[int, Callable[..., bytes]]:
-    """The `struct` packers made so far for rows of this layout, by length."""
-    return {}
-
-
-def _pack(rows: list[Any], code: str, width: int | None, side: Side) -> Any:
-    """`struct` reads Python numbers several times faster than torch or NumPy, and writes the padding for free."""
-    packers = _packers(code, width, side)
-    try:
-        parts = [packers[len(row)](*row) for row in rows]
-    except KeyError:
-        if len(packers) > 2048:
-            _packers.cache_clear()
-        for length in set(map(len, rows)).difference(packers):
-            gap = f"{0 if width is None else (width - length) * struct.calcsize(code)}x"
-            packers[length] = struct.Struct(f"{length}{code}{gap}" if side == "right" else f"{gap}{length}{code}").pack
-        parts = [packers[len(row)](*row) for row in rows]
-    return np.frombuffer(bytearray().join(parts), np.int64 if code == "q" else code)
 
 
 def check_nesting(nested: Any) -> None:

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from keyedbatch._private import require
 
-NUMBERS: tuple[Any, ...] = (bool, int, float, complex, np.number, np.bool_, torch.SymInt, torch.SymFloat)
+# `np.number` would include `np.timedelta64`, which NumPy counts among the signed integers.
+_NUMPY_NUMBERS = (np.inexact, np.bool_, np.unsignedinteger, np.byte, np.short, np.intc, np.dtype("l").type, np.longlong)
+NUMBERS: tuple[Any, ...] = (bool, int, float, complex, *_NUMPY_NUMBERS, torch.SymInt, torch.SymFloat)
 
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 # Torch stores these dtypes, but many of its kernels that move elements lack them. Integers of the same size stand in.
@@ -113,10 +115,19 @@ def from_array(array: Any) -> Tensor:
     if not (
         array.flags.writeable
         and array.dtype.isnative
-        and all(s >= 0 and s % array.itemsize == 0 for s in array.strides)
+        and all([s >= 0 and s % array.itemsize == 0 for s in array.strides])
     ):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array)
+    try:
+        return torch.from_numpy(array)
+    except TypeError:
+        nearest = {"u": "uint64", "c": "complex128"}.get(array.dtype.kind, "float64")
+        raise ValueError(f"torch has no dtype for {array.dtype}; convert it with astype({nearest!r})") from None
+
+
+def is_blank(value: Any) -> bool:
+    """Whether this is a tensor such as empty lists become. Those show no dtype, features or kind of item."""
+    return isinstance(value, Tensor) and not value.is_nested and value.ndim > 0 and value.shape[-1] == 0
 
 
 def is_numeric_array(value: Any) -> bool:

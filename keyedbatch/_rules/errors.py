@@ -54,11 +54,16 @@ def missing_key(path: tuple[str, ...], found: Iterable[str]) -> KeyError:
     return KeyError(f"no key {show(path)}; the keys at that level are {listed(map(repr, found))}")
 
 
-def different_keys(expected: Iterable[str], found: Iterable[str], whose: str) -> Exception:
+def different_keys(
+    expected: Iterable[str],
+    found: Iterable[str],
+    whose: str,
+    *,
+    remedy: str = "the keys must be the same, so add it or drop it with select() or exclude()",
+) -> Exception:
     """The error for two key sets that should be equal, located at the first key that differs."""
     ours, theirs = dict.fromkeys(expected), dict.fromkeys(found)
     lacking = [key for key in ours if key not in theirs]
-    remedy = "the keys must be the same, so add it or drop it with select() or exclude()"
     if lacking:
         return locate(KeyError(f"missing from {whose}; {remedy}"), lacking[0])
     return locate(KeyError(f"found only in {whose}; {remedy}"), next(key for key in theirs if key not in ours))

@@ -7,9 +7,13 @@ Key: TypeAlias = str | Path
 
 
 def is_key(key: Any) -> bool:
-    if isinstance(key, tuple):
-        return len(key) > 0 and isinstance(key[0], str) and all([isinstance(part, str) for part in key])
-    return isinstance(key, str)
+    """A path may be made of paths, as `("next", key)` is if `key` is one."""
+    if not isinstance(key, tuple):
+        return isinstance(key, str)
+    for part in key:
+        if not (isinstance(part, str) or (isinstance(part, tuple) and is_key(part))):
+            return False
+    return len(key) > 0
 
 
 def as_path(key: Any) -> Path:
@@ -17,4 +21,7 @@ def as_path(key: Any) -> Path:
         return (key,)
     if not is_key(key):
         raise ValueError(f"a key is a string or a tuple of strings, found {key!r}; convert it with str()")
+    for part in key:
+        if not isinstance(part, str):
+            return tuple([name for inner in key for name in as_path(inner)])
     return tuple(key)

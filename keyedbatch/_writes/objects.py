@@ -1,5 +1,6 @@
 """Plan a row write to a column or a constant."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ from keyedbatch._columns import rows as column_rows
 from keyedbatch._columns.column import Column
 from keyedbatch._columns.items import as_lists, same
 from keyedbatch._columns.nesting import items_of
+from keyedbatch._constant import Constant
 from keyedbatch._core.node import SHAPED, Node
 from keyedbatch._core.pairs import describe
 from keyedbatch._core.structure import check_keys_can_change, put
 from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._reading.protocols import SEQUENCES, array_items, unwrap
 from keyedbatch._rules.dims import Shape, check_rows
-from keyedbatch._rules.dtypes import cast
+from keyedbatch._rules.dtypes import cast, is_numeric_array
 from keyedbatch._rules.errors import locate
 from keyedbatch._rules.indices import row_numbers
 from keyedbatch._sharing import Edit
@@ -74,8 +77,14 @@ def plan_single_ragged(node: Node, key: str, index: Any, value: Any, *, rows_dim
 def read_items(target: Any, value: Any, *, size: Shape, own_size: Shape | None) -> list[Any]:
     """An item for each row of `size`, from what is assigned to `target`. A container gives that its `own_size`."""
     given = size if own_size is None else own_size
-    if given and own_size is None and isinstance(value, (tuple, range, np.ndarray)):
-        value = value.tolist() if isinstance(value, np.ndarray) else list(value)
+    if isinstance(value, Constant) and isinstance(target, list):
+        return [value.value] * math.prod(size)
+    if given and own_size is None:
+        rows = unwrap(value)
+        if isinstance(rows, np.ndarray):
+            value = rows.tolist() if is_numeric_array(rows) else array_items(rows)
+        elif isinstance(rows, (*SEQUENCES, Tensor)):
+            value = rows if isinstance(rows, (list, Tensor)) else list(rows)
     if given and isinstance(value, SHAPED):
         raise ValueError(f"expected {describe(target)}, found {describe(value)}")
     if not isinstance(value, list) and not isinstance(target, list):  # Repeating it would pin a compiled batch size.

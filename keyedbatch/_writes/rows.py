@@ -1,6 +1,5 @@
 """Plan `node[index] = rows`."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,11 +14,12 @@ from keyedbatch._core.engine import stand_in
 from keyedbatch._core.links import link_at
 from keyedbatch._core.node import N, Node
 from keyedbatch._core.pairs import describe
-from keyedbatch._core.values import as_dict, as_leaf
+from keyedbatch._core.values import as_dict, as_leaf, read_item
 from keyedbatch._private import is_eager, is_readable, outside_graph
 from keyedbatch._ragged.parse import SEQUENCES, Nest
 from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._ragged.sharing import OneRow
+from keyedbatch._reading.records import is_labelled_row, is_record
 from keyedbatch._rules.dims import Shape, check_rows
 from keyedbatch._rules.dtypes import NUMBERS, cast, fill_value
 from keyedbatch._rules.errors import different_keys, locate
@@ -45,7 +45,7 @@ class RowPlan(Plan):
 
     def add(self, node: Node, rows: Any) -> None:
         """Plan for one container, from a mapping or a number."""
-        if isinstance(rows, (dict, Mapping)):
+        if is_record(rows) or is_labelled_row(rows):
             self._add_rows(node, rows)
         elif isinstance(rows, NUMBERS) or (isinstance(rows, Tensor) and rows.ndim == 0):
             self._add_fill(node, rows)
@@ -114,6 +114,7 @@ class RowPlan(Plan):
         """Rows broadcast against the indexed batch size. Features must match."""
         if isinstance(value, NUMBERS):
             return fill_value(value, target.dtype)
+        value = read_item(value)
         if isinstance(value, SEQUENCES) and not is_compiling():
             value = Nest(value).dense(target.dtype, "pad it with kb.pad")
         value = as_leaf(value)
@@ -154,6 +155,7 @@ class RowPlan(Plan):
         size = (*self.size, *node.batch_size[self.ndim :])
         own_size = rows.batch_size[: len(size)] if isinstance(rows, Node) else None
         rows_dims = len(size if own_size is None else own_size)
+        value = read_item(value) if isinstance(target, Ragged) else value
         if isinstance(target, Ragged) and node._ndim == 0:
             self.edits.append(plan_single_ragged(node, key, self.index, value, rows_dims=rows_dims))
         elif isinstance(target, Ragged):

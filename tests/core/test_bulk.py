@@ -238,7 +238,7 @@ def test_a_view_of_all_rows_is_still_a_view():
 
 def test_a_jagged_leaf_takes_fills():
     b = BatchedDict(j=torch.nested.nested_tensor([torch.ones(2), torch.ones(1)], layout=torch.jagged))
-    assert b.fill_(2.0)["j"].values().tolist() == [2, 2, 2]
+    assert b.fill_(2.0)["j"].values.tolist() == [2, 2, 2]
 
 
 @pytest.mark.parametrize("scalar", [torch.tensor(1j), torch.tensor(True)])

@@ -165,7 +165,7 @@ def test_a_column_is_not_the_callers_list():
     assert b["id"] == [["a"], ["b"]]
 
 
-@pytest.mark.parametrize("value", ["ab", b"ab", None, {1, 2}, object(), torch.float32], ids=lambda v: type(v).__name__)
+@pytest.mark.parametrize("value", ["ab", b"ab", None, len, object(), torch.float32], ids=lambda v: type(v).__name__)
 def test_constants(value):
     b = BatchedDict(x=ones(2), c=value)
     for result in (b, b[0], b[[1]], torch.cat([b, b]), b + b, b.half(), b.sum(0), b.clone(), b.unbind()[0]):

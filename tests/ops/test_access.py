@@ -213,3 +213,31 @@ def test_device_is_common_or_none_and_assigning_moves_nothing():
     assert b.device == torch.device("cpu") and BatchedDict(id=["a"]).device is None
     b["sub", "y"] = GOOD.to("meta")
     assert b.device is None and b["sub"].device == torch.device("meta")
+
+
+def test_paths_flatten():
+    b, path = BatchedDict(x=[1, 2]), ("next", ("agent", "obs"))
+    b[path] = torch.ones(2)
+    b[path] = torch.zeros(2)
+    assert path in b and b.get(path) is b[path] is b["next", "agent", "obs"]
+    assert list(b.select(path).flatten_keys()) == ["next.agent.obs"]
+    assert b.pop(path).tolist() == [0, 0] and path not in b
+    assert b.get(("next", ())) is b.get(("next", ("agent", 0))) is None
+
+
+def test_two_masks_are_not_merged():
+    b = BatchedDict(x=[-2, 0, 2], sub={"y": [2, 0, 0]})
+    low, high = b < -1, b > 1
+    with pytest.raises(ValueError, match="logical_or"):
+        low | high
+    with pytest.raises(ValueError, match="logical_or"):
+        low |= high
+    assert low == (b < -1) and low | high.select("x") == {"x": high["x"], "sub": low["sub"]} and b | b * 2 == b * 2
+
+
+def test_an_attribute_with_rows_is_refused():
+    class Step(BatchedDict):
+        obs: torch.Tensor
+
+    with pytest.raises(AttributeError, match=r"b\['adv'\]"):
+        Step(obs=[1, 2]).adv = torch.ones(2)

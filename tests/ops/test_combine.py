@@ -185,3 +185,30 @@ def test_unbind(tree, data):
     dim = data.draw(dims(tree.ndim))
     names = [name for d, name in enumerate(tree.names) if d != dim % tree.ndim]
     check_rows(tree, data.draw(calls("unbind", dim=dim)), names=lambda: names, view=True, errors=IndexError)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "data", [[2**24 + 1], [True], torch.ones(1, 2, dtype=torch.int8), ["a"], kb.Ragged([[1, 2]])], ids=str
+)
+def test_no_rows_have_no_say_in_a_join(data, order):
+    full = BatchedDict(sub={"v": data})
+    kb.assert_close(kb.cat([BatchedDict(sub={"v": []}), full][::order]), full)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_empty_lists_join_columns_and_ragged_leaves(order):
+    none, some = BatchedDict(tools=[[]], r=[[]]), BatchedDict(tools=[[{"name": "a"}]], r=kb.Ragged([[1, 2]]))
+    joined = kb.cat([none, some][::order])
+    assert joined["tools"][::order] == [[], [{"name": "a"}]] and joined["r"].tolist()[::order] == [[], [1, 2]]
+    rows = [b.select("tools")[0] for b in (none, some)]
+    assert kb.stack(rows[::order])["tools"][::order] == [[], [{"name": "a"}]]
+
+
+def test_no_rows_have_no_say_in_compiled_code():
+    join = torch.compile(lambda a, b: kb.cat([a, b]), fullgraph=True, backend="eager")
+    assert join(BatchedDict(id=[]), BatchedDict(id=[2**24 + 1]))["id"].tolist() == [2**24 + 1]
+
+
+def test_split_takes_a_tensor_of_sizes():
+    assert [part["x"].tolist() for part in BatchedDict(x=[1, 2, 3]).split(torch.tensor([1, 2]))] == [[1], [2, 3]]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 
-from keyedbatch import BatchedDict
+from keyedbatch import BatchedDict, Constant
 from tests.strategies import sample, trees
 
 
@@ -39,7 +39,7 @@ def test_one_line_per_key(tree):
         {f"key{n}": [1] for n in range(500)},
         {(f"a{m}", f"b{n}"): [1] for m in range(24) for n in range(24)},
         {"id": ["x" * 1000] * 10_000},
-        {"k" * 10_000: "v" * 10_000, "object": dict.fromkeys(range(10_000)).keys()},
+        {"k" * 10_000: "v" * 10_000, "object": Constant(dict.fromkeys(range(10_000)).keys())},
     ],
     ids=["wide", "nested", "column", "long"],
 )

@@ -353,3 +353,44 @@ def test_a_number_gives_torchs_result_to_the_bit(name, number):
     for call in lambda x: fn(x, number), lambda x: fn(number, x), lambda x: fn_(x.clone(), number):
         for part in b, b.exclude("y"):
             kb.assert_close(call(part), part.apply(call), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "operands",
+    [
+        (BatchedDict(v=torch.ones(100, 3)), BatchedDict(v=torch.ones(100, 3), batch_size=[])),
+        (BatchedDict(v=torch.ones(1, 3)), BatchedDict(v=torch.ones(3))),
+        (BatchedDict(v=torch.ones(5, 1)), BatchedDict(v=torch.ones(5), batch_size=[])),
+        (BatchedDict(v={"w": torch.ones(5)}), BatchedDict(v={"w": torch.ones(5)}, batch_size=[])),
+    ],
+)
+def test_maths_invents_no_dimension(operands, order):
+    with pytest.raises(ValueError, match=r"'v'.*dimension that no operand has.*with_batch_dims"):
+        torch.sub(*operands[::order])
+
+
+def test_rows_still_broadcast():
+    b = BatchedDict(v=torch.ones(5, 3))
+    assert (b - b.mean(0))["v"].shape == (b - b[:1])["v"].shape == (b.mean() - b)["v"].shape == (5, 3)
+    assert (b[:, None] - b[None])["v"].shape == (5, 5, 3)
+
+
+def test_columns_take_part_in_comparisons():
+    b = BatchedDict(x=[1, 2], id=["a", "b"])
+    assert not b.eq(b | {"id": ["a", "z"]}).all() and b[b["id"] != "a"] == b[1:]
+
+
+def test_tensors_in_items_move():
+    assert BatchedDict(images=[{"p": torch.ones(3)}, {}]).to("meta")["images"][0]["p"].is_meta
+
+
+def test_where_writes_to_out():
+    a, out = BatchedDict(x=[1, 2]), BatchedDict(x=[0, 0])
+    assert torch.where(torch.tensor([True, False]), a, -a, out=out) is out and out == {"x": [1, -2]}
+
+
+def test_lerp_spares_the_counters_of_a_module():
+    state = BatchedDict.from_module(torch.nn.BatchNorm1d(1)).detach()
+    state.lerp_(state + 2, 0.5)
+    assert (state["running_mean"].item(), state["num_batches_tracked"].item()) == (1, 0)

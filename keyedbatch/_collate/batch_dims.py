@@ -1,0 +1,74 @@
+"""Make further dimensions of collated samples, such as time, batch dimensions."""
+
+from typing import Any
+
+from torch import Tensor
+
+from keyedbatch._collate.options import Options
+from keyedbatch._columns import nesting
+from keyedbatch._core.fitting import regroup
+from keyedbatch._core.node import Node, holder, leaves_of
+from keyedbatch._core.values import size_of_rank
+from keyedbatch._ragged.flat import Flat
+from keyedbatch._ragged.masks import Side, length_mask
+from keyedbatch._ragged.parse import flatten
+from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._rules.dims import Shape
+from keyedbatch._rules.keys import Path
+
+
+def with_batch_dims(node: Node, options: Options) -> Node:
+    """If any key is padded, columns are padded to match with `None`, and `Ragged` leaves with empty rows."""
+    leaves = dict(leaves_of(node))
+    is_padded = bool(options.pad.entries)
+    size = _size(node, leaves, options.batch_dims)
+    for path, leaf in leaves.items():
+        side = options.side.get(path) if is_padded else None
+        if isinstance(leaf, list):
+            dict.__setitem__(holder(node, path), path[-1], _spread(leaf, size, side))
+        elif isinstance(leaf, Ragged) and side is not None:
+            dict.__setitem__(holder(node, path), path[-1], _with_empty_rows(leaf._flat, size, side))
+    return regroup(node, size)
+
+
+def _size(node: Node, leaves: dict[Path, Any], ndim: int) -> Shape:
+    """Tensors decide, since `multiple_of` may have made them longer than any sample."""
+    for leaf in leaves.values():
+        if isinstance(leaf, Tensor) and leaf.ndim >= ndim:
+            return leaf.shape[:ndim]
+    shapes = [_longest(leaf, ndim) for leaf in leaves.values() if isinstance(leaf, (list, Ragged))]
+    full = [shape for shape in shapes if len(shape) == ndim]
+    return tuple(map(max, zip(*full))) if full else size_of_rank(node, ndim)
+
+
+def _longest(leaf: list[Any] | Ragged, ndim: int) -> list[int]:
+    if isinstance(leaf, Ragged):
+        levels = leaf._flat.lowered(0).levels[:ndim]
+        return [int(level.max()) if level.numel() else 0 for level in levels]
+    shape: list[int] = []
+    rows: list[Any] = [leaf]
+    while rows and len(shape) < ndim:
+        shape.append(max(map(len, rows)))
+        rows = [item for item in flatten(rows) if isinstance(item, (list, tuple))]
+    return shape
+
+
+def _spread(value: Any, size: Shape, side: Side | None) -> Any:
+    """Lists nested to `size`. What is not a list is one value for the rest of its sample, and is repeated."""
+    if not size:
+        return value
+    if not isinstance(value, (list, tuple)):
+        return nesting.nest(nesting.items_of(value, size), size)
+    gap = [] if side is None else [None] * (size[0] - len(value))
+    return [_spread(item, size[1:], side) for item in ([*gap, *value] if side == "left" else [*value, *gap])]
+
+
+def _with_empty_rows(flat: Flat, size: Shape, side: Side) -> Ragged:
+    """What does not fit `size` is left for `regroup` to refuse."""
+    levels = flat.levels
+    for width in size[flat.batch_dims :]:
+        if len(levels) == 1 or (levels[0] > width).any():
+            break
+        real = length_mask(levels[0], width, side)
+        levels = (levels[1].new_zeros(real.shape).masked_scatter_(real, levels[1]), *levels[2:])
+    return Ragged._make(flat.values, levels, flat.names)

@@ -1,0 +1,1 @@
+"""Foreign objects as tensors, arrays, lists and dicts, by the protocols that they offer. Knows no container."""

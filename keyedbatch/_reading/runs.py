@@ -1,0 +1,32 @@
+"""Uneven data on its way to becoming a `Ragged`."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+
+class Nestable:
+    """Something, such as a `Ragged`, that can stand among nested lists."""
+
+    __slots__ = ()
+
+    def _as_lists(self) -> list[Any]:
+        raise NotImplementedError
+
+
+class Runs(Nestable):
+    """Flat values, and the lengths that cut them at each level, from the outermost."""
+
+    __slots__ = ("levels", "values")
+
+    def __init__(self, values: Tensor, levels: Sequence[Tensor]) -> None:
+        self.values, self.levels = values, levels
+
+    def _as_lists(self) -> list[Any]:
+        items: Any = self.values
+        for level in reversed(self.levels):
+            ends = itertools.accumulate(level.tolist(), initial=0)
+            items = [items[start:stop] for start, stop in itertools.pairwise(ends)]
+        return list(items)
