@@ -7,13 +7,13 @@ from typing_extensions import Format, Self, get_annotations
 
 from keyedbatch._core.node import Node
 from keyedbatch._interop import arrow, pickling, pytrees, tensordicts
-from keyedbatch._ops.cast import Cast
 from keyedbatch._ops.combine import Combine
 from keyedbatch._ops.dispatch import dispatch
 from keyedbatch._ops.display import Display
 from keyedbatch._ops.gather import Gather
 from keyedbatch._ops.keys import Keys
 from keyedbatch._ops.maths import Maths
+from keyedbatch._ops.padding import Padding
 from keyedbatch._ops.reduce import Reduce
 from keyedbatch._ops.rows import Batches
 
@@ -21,7 +21,7 @@ _MAX_RANK_CLASS = 8
 _MAX_RANK = 64
 
 
-class BatchedDict(Maths, Batches, Gather, Combine, Reduce, Keys, Cast, Display):
+class BatchedDict(Maths, Batches, Gather, Combine, Reduce, Keys, Padding, Display):
     """A dict of nested tensors that share their leading dimensions.
 
     Args:

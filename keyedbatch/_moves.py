@@ -123,3 +123,36 @@ class Casts:
     def bfloat16(self) -> Self:
         """The same as `to(torch.bfloat16)`."""
         return self.to(torch.bfloat16)
+
+
+class IntegerCasts:
+    """The shorthands for `to` that suit a single leaf. A container has none, since they would round its floats."""
+
+    __slots__ = ()
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        raise NotImplementedError
+
+    def long(self) -> Self:
+        """The same as `to(torch.int64)`."""
+        return self.to(torch.int64)
+
+    def int(self) -> Self:
+        """The same as `to(torch.int32)`."""
+        return self.to(torch.int32)
+
+    def short(self) -> Self:
+        """The same as `to(torch.int16)`."""
+        return self.to(torch.int16)
+
+    def char(self) -> Self:
+        """The same as `to(torch.int8)`."""
+        return self.to(torch.int8)
+
+    def byte(self) -> Self:
+        """The same as `to(torch.uint8)`."""
+        return self.to(torch.uint8)
+
+    def bool(self) -> Self:
+        """The same as `to(torch.bool)`."""
+        return self.to(torch.bool)

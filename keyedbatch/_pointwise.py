@@ -244,6 +244,22 @@ class Pointwise:
     trunc_ = _in_place(torch.trunc, Tensor.trunc_)
 
 
+class Bitwise(Pointwise):
+    """The operators that combine masks. A container cannot have them, since a dict's `|` is a union of keys."""
+
+    __slots__ = ()
+
+    __and__ = _method(operator.and_)
+    __rand__ = _reflected(operator.and_)
+    __iand__ = _in_place(operator.and_, operator.iand)
+    __or__ = _method(operator.or_)
+    __ror__ = _reflected(operator.or_)
+    __ior__ = _in_place(operator.or_, operator.ior)
+    __xor__ = _method(operator.xor)
+    __rxor__ = _reflected(operator.xor)
+    __ixor__ = _in_place(operator.xor, operator.ixor)
+
+
 # Torch functions are known by name, which covers `torch.relu`, `Tensor.relu` and `F.relu` alike.
 _WITHOUT_METHOD = """
     absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh divide fix greater greater_equal less less_equal
@@ -269,7 +285,7 @@ _OPERATORS = {
     "__eq__": "__eq__",
     "__ne__": "__ne__",
 }
-_IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow")
+_IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor")
 _OPERATOR_FUNCTIONS = {name: getattr(operator, name) for name in ("eq", "ne", *_IN_PLACE_OPERATORS)}
 
 

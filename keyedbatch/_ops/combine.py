@@ -67,7 +67,7 @@ def _operands(tensors: Any, out: Any) -> Any:
         tensors = list(tensors)
     if not tensors:
         raise ValueError("expected at least one container, found none")
-    if not isinstance(tensors[0], Node) and not (isinstance(tensors[0], Ragged) and out is None):
+    if not isinstance(tensors[0], Node) and not (out is None and any([isinstance(t, Ragged) for t in tensors])):
         raise ValueError(f"operand 0 is {describe(tensors[0])}, expected a BatchedDict; kb.collate takes plain dicts")
     return tensors
 
@@ -79,7 +79,7 @@ def cat(tensors: Sequence[Joinable], dim: Dim = 0, *, out: Joinable | None = Non
     {'x': tensor([1, 2, 3]), 'id': ['a', 'b', 'c']}
     """
     nodes = _operands(tensors, out)
-    if isinstance(nodes[0], Ragged):
+    if not isinstance(nodes[0], Node):
         return Ragged.cat(nodes, dim)  # type: ignore[return-value]
     position = nodes[0]._dim(dim)
     if out is None:
@@ -95,7 +95,7 @@ def stack(tensors: Sequence[Joinable], dim: Dim = 0, *, out: Joinable | None = N
     (torch.Size([10, 4]), torch.Size([4, 10]))
     """
     nodes = _operands(tensors, out)
-    if isinstance(nodes[0], Ragged):
+    if not isinstance(nodes[0], Node):
         return Ragged.stack(nodes, dim)  # type: ignore[return-value]
     position = nodes[0]._dim(dim, 1)
     if out is None:

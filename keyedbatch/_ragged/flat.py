@@ -1,16 +1,18 @@
 """`Flat`: values with a tensor of lengths per level, and the moves of whole rows among them."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from keyedbatch._private import is_eager, require
-from keyedbatch._ragged.levels import merged, offsets_of, ranges, repeated
+from keyedbatch._ragged.levels import merged, offsets_of, ranges
 from keyedbatch._ragged.parse import promote
-from keyedbatch._rules.dims import Names, Shape
-from keyedbatch._rules.dtypes import take_any_dtype
+from keyedbatch._ragged.runs import copy_runs, repeated
+from keyedbatch._rules.dims import Dim, Dims, Names, Shape, as_int, resolve_dim
 from keyedbatch._rules.indices import row_numbers
 
 
@@ -19,7 +21,8 @@ from keyedbatch._rules.indices import row_numbers
 class Flat:
     """What a `Ragged` holds at one moment. Its lengths never change, so a reader that has one is safe from writers.
 
-    The first level has the batch's shape, which is `()` for a single row. The others are flat.
+    The first level has the batch's shape, which is `()` for a single row. The others are flat. A `depth` counts
+    levels, and a `dim` the dimensions of the padded form: batch dimensions, then levels, then features.
     """
 
     __slots__ = ("_offsets", "levels", "names", "outdated", "values")
@@ -39,6 +42,43 @@ class Flat:
     @property
     def batch_dims(self) -> int:
         return self.levels[0].ndim
+
+    @property
+    def ndim(self) -> int:
+        """The number of dims before the features."""
+        return self.levels[0].ndim + len(self.levels)
+
+    @property
+    def rank(self) -> int:
+        """The number of dims, features included."""
+        return self.levels[0].ndim + len(self.levels) + self.values.ndim - 1
+
+    def describe(self) -> str:
+        """The padded shape, with `*` for each level."""
+        sizes = [*map(str, self.batch_size), *"*" * len(self.levels)]
+        parts = [size if name is None else f"{name}={size}" for name, size in zip(self.all_names(), sizes)]
+        return f"[{', '.join([*parts, *map(str, self.values.shape[1:])])}]"
+
+    def all_names(self) -> tuple[str | None, ...]:
+        return self.names or (None,) * self.ndim
+
+    def dim(self, dim: Dim, *, added: int = 0) -> int:
+        """The position of a dim, among `added` more than we have."""
+        rank = self.rank + added
+        if type(dim) is int and -rank <= dim < rank:
+            return operator.index(dim) % rank  # `index` pins a dim that Dynamo made symbolic.
+        if not isinstance(dim, str) and not -rank <= as_int(dim) < rank:
+            raise IndexError(
+                f"dim {dim} is out of range for a Ragged {self.describe()}: expected {-rank} to {rank - 1}"
+            )
+        return resolve_dim(dim, rank, self.names)
+
+    def dims(self, dims: Dims) -> list[int]:
+        """The positions of one or more dims, in ascending order."""
+        positions = sorted([self.dim(dim) for dim in (dims if isinstance(dims, (list, tuple)) else [dims])])  # type: ignore[arg-type]
+        if len(set(positions)) != len(positions):
+            raise ValueError(f"dims {dims} name a dimension twice; list each once")
+        return positions
 
     @property
     def offsets(self) -> tuple[Tensor, ...]:
@@ -90,20 +130,47 @@ class Flat:
     def names_for(self, batch_dims: int) -> Names:
         return moved_level_names(self.names, self.batch_dims, batch_dims)
 
+    def above(self, depth: int, values: Tensor) -> "Flat":
+        """The levels before this depth, with one of `values` for each run of the level there."""
+        return Flat(values, self.levels[:depth], named(self.all_names()[: self.batch_dims + depth]))
+
+    def _descend(
+        self, depth: int, starts: Tensor, counts: Tensor, *, whole: bool
+    ) -> tuple[list[Tensor], Tensor, Tensor]:
+        """Follow ranges of the items that the level at `depth` counts down to ranges of values, copying the levels."""
+        levels = []
+        for below in range(depth + 1, len(self.levels)):
+            level, offsets = self.levels[below], self.offsets[below]
+            levels.append(copy_runs(level, starts, counts, level.shape[0] if whole else None))
+            starts, stops = offsets.index_select(0, starts), offsets.index_select(0, starts + counts)
+            counts = stops - starts
+        return levels, starts, counts
+
+    def copy_items(
+        self, depth: int, starts: Tensor, counts: Tensor, *, whole: bool = False
+    ) -> tuple[list[Tensor], Tensor]:
+        """The lower levels and the values of some ranges of the items that the level at `depth` counts.
+
+        `whole` says that the ranges hold each item once, so that the sizes of the results are known.
+        """
+        levels, starts, counts = self._descend(depth, starts, counts, whole=whole)
+        return levels, copy_runs(self.values, starts, counts, self.values.shape[0] if whole else None)
+
+    def _ranges_of(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        picks = rows.flatten().to(self.values.device)
+        return self.offsets[0].index_select(0, picks), self.levels[0].flatten().index_select(0, picks)
+
     def find(self, rows: Tensor) -> tuple[list[Tensor], Tensor]:
         """The levels of the rows at these flat positions, and the positions of their values."""
-        picks = rows.reshape(-1).to(self.values.device)
-        levels = []
-        for level, offsets in zip(self.levels, self.offsets):
-            levels.append(level.reshape(-1).index_select(0, picks))
-            picks = ranges(offsets.index_select(0, picks), levels[-1])
-        levels[0] = levels[0].view(rows.shape)
-        return levels, picks
+        starts, lengths = self._ranges_of(rows)
+        levels, starts, counts = self._descend(0, starts, lengths, whole=False)
+        return [shaped(lengths, rows.shape), *levels], ranges(starts, counts)
 
-    def take(self, rows: Tensor) -> "Flat":
-        """A copy of the rows at these flat positions, arranged in the shape of `rows`."""
-        levels, picks = self.find(rows)
-        return Flat(take_any_dtype(lambda t: t.index_select(0, picks), self.values), levels, self.names_for(rows.ndim))
+    def take(self, rows: Tensor, *, whole: bool = False) -> "Flat":
+        """A copy of the rows at these flat positions, arranged in the shape of `rows`. See `copy_items` for `whole`."""
+        starts, lengths = self._ranges_of(rows)
+        levels, values = self.copy_items(0, starts, lengths, whole=whole)
+        return Flat(values, [shaped(lengths, rows.shape), *levels], self.names_for(rows.ndim))
 
     def narrow(self, start: int, stop: int, shape: Shape) -> "Flat":
         """A view of some consecutive rows, arranged in `shape`."""
@@ -123,27 +190,65 @@ class Flat:
         levels = [level.new_zeros(0 if number else size) for number, level in enumerate(self.levels)]
         return Flat(self.values.new_zeros(0, *self.values.shape[1:]), levels, self.names_for(len(size)))
 
+    def counts(self) -> Tensor:
+        """How many values each row has, as a flat tensor."""
+        return (merged(self.levels, self.offsets) if len(self.levels) > 1 else self.levels[0]).flatten()
+
     def per_value(self, rows: Tensor) -> Tensor:
         """Repeat a tensor's rows, which broadcast to our batch, once for each of our values in them."""
         shape = self.batch_size
         features = rows.shape[len(shape) :]
-        flat = rows.expand((*shape, *features)).reshape(self.levels[0].numel(), *features)
-        return repeated(flat, merged(self.levels, self.offsets).reshape(-1), self.values.shape[0])
+        if len(shape) != 1 or rows.shape[0] != shape[0]:
+            rows = rows.expand((*shape, *features)).reshape(self.levels[0].numel(), *features)
+        return repeated(rows, self.counts(), self.values.shape[0])
 
     def nests_like(self, other: "Flat") -> bool:
         """Whether both have the same lengths, however many of their levels count as batch dimensions."""
         return equal_levels(self.lowered(0).levels, other.lowered(0).levels)
 
-    def check_lengths(self, other: "Flat") -> None:
-        """Refuse an operand whose values do not pair with ours one to one."""
-        message = "Ragged operands have different lengths; pad them, or use with_values()"
-        if len(self.levels) != len(other.levels) or self.batch_size != other.batch_size:
-            raise ValueError(message)
-        for ours, theirs in zip(self.levels, other.levels):
-            if ours is not theirs:
-                if not torch.compiler.is_compiling() and ours.shape != theirs.shape:
-                    raise ValueError(message)
-                require((ours == theirs).all(), message)
+    def check_lengths(self, other: "Flat", *, depth: int | None = None) -> None:
+        """Refuse an operand whose lengths are not ours: in all levels, or in those before `depth`."""
+        cause, remedy = "Ragged operands have different lengths", "cut them alike, pad them, or use with_values()"
+        if len(self.levels[:depth]) != len(other.levels[:depth]) or self.batch_size != other.batch_size:
+            raise ValueError(f"{cause}: {self.describe()} and {other.describe()}; {remedy}")
+        # Once a level is known to be equal, the next has equally many entries in both.
+        for number, (ours, theirs) in enumerate(zip(self.levels[:depth], other.levels)):
+            run = None if ours is theirs else first_failure(ours == theirs, f"{cause}; {remedy}")
+            if run is not None:
+                found = f"{self.describe_run(number, run)} in one and {int(theirs.flatten()[run])} in the other"
+                raise ValueError(f"{cause}: {found}; {remedy}")
+
+    def check_runs(self, depth: int, good: Tensor, *, error: type[Exception], cause: str, remedy: str) -> None:
+        """Raise unless each run of the level at `depth` is `good`, naming the first that is not."""
+        run = first_failure(good, f"{cause}; {remedy}")
+        if run is not None:
+            raise error(f"{cause}: {self.describe_run(depth, run)}; {remedy}")
+
+    def describe_run(self, depth: int, run: int) -> str:
+        length, path = int(self.levels[depth].flatten()[run]), ""
+        for offsets in reversed(self.offsets[:depth]):
+            parent = int(torch.searchsorted(offsets, run, right=True)) - 1
+            run, path = parent, f"[{run - int(offsets[parent])}]{path}"
+        place = tuple(map(int, np.unravel_index(run, self.batch_size)))
+        row = f"row {place[0] if len(place) == 1 else place}" if place else "the row"
+        return f"item {path} of {row} has length {length}" if path else f"{row} has length {length}"
+
+
+def first_failure(good: Tensor, message: str) -> int | None:
+    """The flat position of the first False. Compiled code cannot look, so it raises `message` when it runs."""
+    if torch.compiler.is_compiling():
+        require(good.all(), message)
+        return None
+    return None if good.is_meta or good.all() else int(good.flatten().logical_not().nonzero()[0])
+
+
+def shaped(flat: Tensor, size: Shape) -> Tensor:
+    """Arrange a tensor's first dimension in this batch size."""
+    return flat if len(size) == 1 else flat.view((*size, *flat.shape[1:]))
+
+
+def named(names: Sequence[str | None]) -> Names:
+    return tuple(names) if any([name is not None for name in names]) else None
 
 
 def moved_level_names(names: Names, old: int, new: int) -> Names:

@@ -1,8 +1,7 @@
-"""From a `Ragged` to padded tensors and back, and pooling."""
+"""From a `Ragged` to padded tensors and back."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,32 +10,68 @@ from typing_extensions import Self
 
 from keyedbatch._private import require
 from keyedbatch._ragged.flat import Flat
-from keyedbatch._ragged.levels import Layout, merged, pool
+from keyedbatch._ragged.layout import Layout, layout_of
+from keyedbatch._ragged.levels import merged
 from keyedbatch._ragged.masks import MAX_ELEMENTS, Side, check_side
+from keyedbatch._ragged.pad import Lengths
 from keyedbatch._ragged.storage import Storage
-from keyedbatch._rules.dims import Dim, resolve_dim
-from keyedbatch._rules.dtypes import fill_value, from_array
+from keyedbatch._rules.dims import Dim, as_int, as_names, resolve_dim
+from keyedbatch._rules.dtypes import cast, from_array, take_any_dtype
 
 
-def _fold(flat: Flat, dims: Sequence[Dim] | None) -> Sequence[Tensor]:
-    """The levels that remain when each one missing from `dims` merges into the next."""
+def _fold(flat: Flat, dims: Sequence[Dim] | None) -> Flat:
+    """The same values, once each level that is missing from `dims` has merged into the next."""
     if dims is None:
-        return flat.levels
-    batch_dims = flat.batch_dims
-    ndim = batch_dims + len(flat.levels)
+        return flat
+    batch_dims, ndim = flat.batch_dims, flat.ndim
     kept = [resolve_dim(dim, ndim, flat.names) for dim in ([dims] if isinstance(dims, (int, str)) else dims)]
     if not kept or kept != sorted(set(kept)) or kept[-1] != ndim - 1:
         raise ValueError(f"dims must list levels in order and end with the last, {ndim - 1}; found {dims}")
+    if len(kept) == 1:  # All values are a single row.
+        return Flat(flat.values, [flat.levels[0].new_full((), flat.values.shape[0])])
     while kept[:batch_dims] != list(range(batch_dims)) and batch_dims > 1:
         batch_dims -= 1
     lowered = flat.lowered(batch_dims)
     levels, offsets = lowered.levels, lowered.offsets  # `levels[k]` counts the items of level `batch_dims + k`.
     cuts = [dim - batch_dims + 1 for dim in kept[batch_dims - 1 :]]
-    return [merged(levels[start:stop], offsets[start:stop]) for start, stop in itertools.pairwise(cuts)]
+    return Flat(flat.values, [merged(levels[a:b], offsets[a:b]) for a, b in itertools.pairwise(cuts)])
 
 
 class Folding(Storage):
     __slots__ = ()
+
+    @classmethod
+    def from_padded(
+        cls, padded: Tensor, mask: Tensor, *, batch_dims: int | None = None, names: Sequence[str | None] | None = None
+    ) -> Self:
+        """The places of `padded` where `mask` is True, or 1. The dimensions that the mask lacks are features.
+
+        Args:
+            padded: A tensor whose shape starts with the mask's.
+            mask: True at real data, which may lie anywhere in a row.
+            batch_dims: By default, all of the mask's dimensions but the last. With fewer, the others become levels,
+                and a run that holds no True counts as padding.
+            names: One name, or None, for each of the mask's dimensions.
+
+        >>> kb.Ragged.from_padded(torch.tensor([[1, 2], [0, 3]]), torch.tensor([[1, 1], [0, 1]])).tolist()
+        [[1, 2], [3]]
+        """
+        padded = torch.as_tensor(padded)
+        mask = torch.as_tensor(mask, device=padded.device)
+        if mask.ndim < 2 or padded.shape[: mask.ndim] != mask.shape:
+            raise ValueError(
+                f"expected a mask of 2 or more dimensions that {tuple(padded.shape)} starts with, found "
+                f"{tuple(mask.shape)}; expand or reshape it"
+            )
+        batch_dims = mask.ndim - 1 if batch_dims is None else as_int(batch_dims)
+        if not 0 < batch_dims < mask.ndim:
+            raise ValueError(f"batch_dims is 1 to {mask.ndim - 1} for this mask, found {batch_dims}")
+        real = cast(mask, torch.bool)
+        values, levels = take_any_dtype(lambda t: t[real], padded), [real.sum(-1)]
+        while levels[0].ndim > batch_dims:
+            filled = levels[0] > 0
+            levels = [filled.sum(-1), levels[0][filled], *levels[1:]]
+        return cls._make(values, levels, as_names(names, mask.ndim))
 
     def padded(
         self,
@@ -44,28 +79,39 @@ class Folding(Storage):
         *,
         dims: Sequence[Dim] | None = None,
         side: Side = "right",
+        length: Lengths = None,
+        multiple_of: Lengths = None,
         max_elements: int = MAX_ELEMENTS,
     ) -> Tensor:
-        """Pad into a tensor with one axis for each level in `dims`. The other levels merge into the next kept one.
+        """Pad into a tensor.
+
+        Args:
+            value: What to pad with. The dtype must be able to hold it.
+            dims: The levels that keep an axis, which end with the innermost. The others merge into the next kept one.
+            side: Where the padding goes.
+            length: The size of the innermost level, or a tuple for the last few. It never truncates.
+            multiple_of: Round the same levels up to a multiple of this.
+            max_elements: Refuse a larger result.
 
         >>> docs = kb.Ragged([[[1, 2], [3]], [[4, 5, 6, 7]]], names=["doc", "line", "word"])
         >>> docs.padded(dims=("doc", "word"))
         tensor([[1, 2, 3, 0],
                 [4, 5, 6, 7]])
-        >>> docs.padded(dims=(1, 2)).shape, docs.padded().shape
-        (torch.Size([3, 4]), torch.Size([2, 2, 4]))
+        >>> docs.padded(dims=(1, 2)).shape, docs.padded().shape, docs.padded(multiple_of=8).shape
+        (torch.Size([3, 4]), torch.Size([2, 2, 4]), torch.Size([2, 2, 8]))
         """
-        check_side(side)
-        flat = self._flat
-        value, levels = fill_value(value, self.dtype), _fold(flat, dims)
-        if not levels:
-            return flat.values.clone()
-        layout = Layout(levels, side)
-        layout.check_size(flat.values.shape[1:], max_elements)
-        return layout.scatter(flat.values, value)
+        flat = _fold(self._flat, dims)
+        layout = layout_of(flat, side=side, length=length, multiple_of=multiple_of)
+        return layout.scatter(flat.values, value, max_elements=max_elements)
 
     def mask(
-        self, dims: Sequence[Dim] | None = None, side: Side = "right", *, max_elements: int = MAX_ELEMENTS
+        self,
+        dims: Sequence[Dim] | None = None,
+        side: Side = "right",
+        *,
+        length: Lengths = None,
+        multiple_of: Lengths = None,
+        max_elements: int = MAX_ELEMENTS,
     ) -> Tensor:
         """True where `padded` with the same arguments has real data.
 
@@ -73,12 +119,7 @@ class Folding(Storage):
         tensor([[ True,  True],
                 [False,  True]])
         """
-        check_side(side)
-        flat = self._flat
-        levels = _fold(flat, dims)
-        if not levels:
-            return flat.values.new_ones(flat.values.shape[0], dtype=torch.bool)
-        layout = Layout(levels, side)
+        layout = layout_of(_fold(self._flat, dims), side=side, length=length, multiple_of=multiple_of)
         layout.check_size((), max_elements)
         return layout.mask()
 
@@ -107,28 +148,14 @@ class Folding(Storage):
         """
         check_side(side)
         flat = self._flat
-        levels = _fold(flat, dims)
-        if not levels:
-            return self.with_values(padded)
+        levels = _fold(flat, dims).levels
         size = levels[0].shape
         widths = padded.shape[len(size) : len(size) + len(levels)]
         message = "the tensor is not laid out like padded(dims=dims); pass the dims that made it"
         if padded.shape[: len(size)] != size or len(widths) != len(levels):
-            raise ValueError(
-                f"expected a shape like {tuple(Layout(levels, side).shape)}, found {tuple(padded.shape)}: {message}"
-            )
+            expected = layout_of(Flat(flat.values, levels), side=side).shape
+            raise ValueError(f"expected a shape like {tuple(expected)}, found {tuple(padded.shape)}: {message}")
         for level, width in zip(levels, widths):
             require((level <= width).all(), message)
         layout = Layout([level.to(padded.device) for level in levels], side, widths)
         return self.with_values(layout.gather(padded, flat.values.shape[0]))
-
-    def pool(self, how: Literal["sum", "mean", "max"]) -> Any:
-        """Reduce the innermost level. An empty run gives 0. Without another ragged level, the result is a tensor.
-
-        >>> docs = kb.Ragged([[[1, 2], [3]], [[4, 5, 6]]])
-        >>> docs.pool("sum").tolist(), docs.pool("sum").pool("max")
-        ([[3, 3], [15]], tensor([ 3, 15]))
-        """
-        flat = self._flat
-        values = pool(flat.values, flat.levels[-1], how)
-        return self._make(values, flat.levels[:-1], flat.names and flat.names[:-1]) if flat.levels[1:] else values

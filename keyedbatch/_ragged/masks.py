@@ -9,11 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from keyedbatch._private import is_eager
+from keyedbatch._ragged.runs import elements, is_block
+from keyedbatch._rules.dims import widen
 from keyedbatch._rules.dtypes import signed
 
 Side: TypeAlias = Literal["left", "right"]
 
 MAX_ELEMENTS = 2**32
+# NumPy applies a mask twice as fast as torch, which beyond this size pays for getting there.
+MANY_ELEMENTS = 8192
 
 
 def length_mask(lengths: Tensor, width: int, side: Side) -> Tensor:
@@ -51,8 +56,11 @@ def lengths_array(lengths: list[int]) -> Any:
 
 def spread_over(mask: Tensor, values: Tensor, fill: Any) -> Tensor:
     """`values` in order where `mask` is True, and `fill` elsewhere."""
-    padded = values.new_full(mask.shape, fill)
-    signed(padded).masked_scatter_(mask, signed(values))
+    padded = values.new_full(mask.shape if values.ndim == 1 else (*mask.shape, *values.shape[1:]), fill)
+    if is_eager() and values.numel() > MANY_ELEMENTS and is_block(values):
+        elements(padded.flatten(0, mask.ndim - 1))[mask.numpy().ravel()] = elements(values)
+    else:
+        signed(padded).masked_scatter_(widen(mask, padded.ndim, mask.ndim), signed(values))
     return padded
 
 

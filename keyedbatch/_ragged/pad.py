@@ -139,7 +139,7 @@ def pad_nest(
             )
             raise nest.different(shapes, "a later dimension varies", remedy, key=lambda shape: shape[ragged_dims:])
     if length is not None or multiple_of is not None:
-        shape = _grow(shape, covered, int(nest.of_samples), length, multiple_of)
+        shape = grow(shape, covered, int(nest.of_samples), length, multiple_of)
     if shape is not nest.widths and math.prod(shape) > max_elements:
         raise too_large(shape, max_elements)
     if nest.tensors is None:
@@ -167,7 +167,7 @@ def pad_nest(
     return padded.view(shape), None if mask is None else mask.view(shape[:covered])
 
 
-def _grow(shape: list[int], covered: int, fixed: int, length: Lengths, multiple_of: Lengths) -> list[int]:
+def grow(shape: list[int], covered: int, fixed: int, length: Lengths, multiple_of: Lengths) -> list[int]:
     """Apply `length` and `multiple_of` to the last of the `covered` dimensions, sparing the first `fixed`."""
     shape = list(shape)
     for name, option in ("length", length), ("multiple_of", multiple_of):

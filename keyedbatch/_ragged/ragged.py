@@ -11,25 +11,39 @@ from torch import Tensor
 from torch.types import Device
 from typing_extensions import Self
 
-from keyedbatch._moves import Casts, Move
-from keyedbatch._pointwise import Function, Pointwise, dispatch_pointwise
+from keyedbatch._moves import Casts, IntegerCasts, Move
+from keyedbatch._pointwise import Function, dispatch_pointwise
 from keyedbatch._private import is_eager, name_of, require
 from keyedbatch._ragged.build import read_nested
 from keyedbatch._ragged.flat import Flat
 from keyedbatch._ragged.folding import Folding
+from keyedbatch._ragged.maths import Maths
 from keyedbatch._ragged.parse import Nestable
 from keyedbatch._ragged.places import Store
-from keyedbatch._ragged.rows import Rows
+from keyedbatch._ragged.reductions import Reductions
+from keyedbatch._ragged.shapes import Shapes
 from keyedbatch._rules.dims import as_names
 from keyedbatch._rules.dtypes import NUMBERS
 from keyedbatch._rules.indices import as_index_tensor
-from keyedbatch._sharing import locked
+
+# The torch functions that go to a class method, to the method of their name, and straight to the values.
+_JOINS = {"cat": "cat", "concat": "cat", "concatenate": "cat", "stack": "stack"}
+_SAME_NAME = """
+    narrow flip masked_fill detach cumsum softmax log_softmax sum mean amax amin argmax argmin any all logsumexp
+"""
+_METHODS = dict.fromkeys(_SAME_NAME.split())
+_ON_VALUES = ("clone", "masked_fill", "__and__", "__or__", "__xor__", "__rand__", "__ror__", "__rxor__")
+# Torch's other names for arguments, and ours.
+_ARGUMENTS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 # A dataclass of one field, so that trainers find the tensors in it.
 @dataclasses.dataclass(init=False, repr=False, eq=False, match_args=False)
-class Ragged(Pointwise, Casts, Nestable, Rows, Folding):
+class Ragged(Maths, Casts, IntegerCasts, Nestable, Shapes, Reductions, Folding):
     """Nested rows of uneven length, held as flat values and the lengths of each level.
+
+    It does what the list of its rows would do. Its dims are those of its padded form: the batch dimensions, the ragged
+    levels, and then the features.
 
     Args:
         nested: Lists or tuples at least two deep. Innermost tensors or arrays may differ in their first dimension,
@@ -123,9 +137,7 @@ class Ragged(Pointwise, Casts, Nestable, Rows, Folding):
 
     def _describe(self) -> str:
         flat = self._flat
-        sizes = [*map(str, flat.batch_size), *"*" * len(flat.levels)]
-        parts = [size if name is None else f"{name}={size}" for name, size in zip(self.names, sizes)]
-        return f"[{', '.join([*parts, *map(str, flat.values.shape[1:])])}], {flat.values.shape[0]} values"
+        return f"{flat.describe()}, {flat.values.shape[0]} values"
 
     def tolist(self) -> list[Any]:
         """The data as nested lists of Python numbers."""
@@ -162,39 +174,32 @@ class Ragged(Pointwise, Casts, Nestable, Rows, Folding):
         values = flat.values.pin_memory()
         return self if values is flat.values else self._make(values, [t.pin_memory() for t in flat.levels], flat.names)
 
-    def _operands(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        if any([isinstance(arg, Pointwise) and not isinstance(arg, Ragged) for arg in args]):
-            raise TypeError("a Ragged cannot be combined with a container; pick one of its keys")
-        return [self._operand(arg) for arg in args], {name: self._operand(option) for name, option in kwargs.items()}
-
-    def _pointwise(self, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
-        with locked():  # All operands must be read at one moment.
-            flat, (operands, options) = self._flat, self._operands(args, kwargs)
-        result = fn(*operands, **options)
-        return self if result is flat.values else self._of(flat.with_values(result))
-
-    def _pointwise_in_place(self, fn: Function, fn_: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        with locked():
-            operands, options = self._operands(args, kwargs)
-            with_grad = any([getattr(operand, "requires_grad", False) for operand in (*operands, *options.values())])
-            finish = self._plan_values_write(operands[0], with_grad=with_grad)
-            fn_(*operands, **options)
-            finish.commit()
+    def share_memory_(self) -> Self:
+        """Move the data to shared memory, so that other processes see writes. Those that change lengths are refused."""
+        self._store.share_memory()
+        return self
 
     @classmethod
     def __torch_function__(
         cls, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name = name_of(func)
-        if name in ("cat", "concat", "concatenate", "stack"):
-            return (cls.stack if name == "stack" else cls.cat)(*args, **(kwargs or {}))
-        if name in ("clone", "detach"):
-            ragged = args[0] if args else (kwargs or {})["input"]
-            return ragged.detach() if name == "detach" else ragged._pointwise(func, args, kwargs or {})
-        result = dispatch_pointwise(Ragged, func, args, kwargs or {})
-        if result is NotImplemented:
-            raise TypeError(f"{name} does not take a Ragged; run it on values and use with_values()")
-        return result
+        name, kwargs = name_of(func), kwargs or {}
+        if name in _JOINS or name in _METHODS:
+            options = {_ARGUMENTS.get(key, key): value for key, value in kwargs.items() if key != "_stacklevel"}
+            if options.pop("out", None) is not None:
+                raise TypeError(f"{name} of a Ragged does not take out=; assign its result")
+            if name in _JOINS:
+                return getattr(cls, _JOINS[name])(*args, **options)
+            first, *rest = args or [options.pop("input")]
+            if isinstance(first, Ragged):
+                return getattr(first, name)(*rest, **options)
+        result = dispatch_pointwise(Ragged, func, args, kwargs)
+        if result is not NotImplemented:
+            return result
+        operands = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Ragged)]
+        if name in _ON_VALUES or (name == "where" and len(args) + len(kwargs) > 1):
+            return operands[0]._pointwise(func, args, kwargs)
+        raise TypeError(f"{name} does not take a Ragged; run it on values and use with_values()")
 
 
 def values_of(leaf: Tensor | Ragged) -> Tensor:

@@ -1,22 +1,25 @@
-"""Reading, writing and joining the rows of a `Ragged`."""
+"""Reading and writing a `Ragged` by index."""
 
-from collections.abc import Callable, Iterator, Sequence
-from types import EllipsisType
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from typing_extensions import Self
 
-from keyedbatch._ragged.flat import draw, join
-from keyedbatch._ragged.levels import pool
+from keyedbatch._ragged.build import read_rows
+from keyedbatch._ragged.cuts import with_runs
+from keyedbatch._ragged.flat import Flat
+from keyedbatch._ragged.indexing import Index, cut, inside_features, is_integer, split_index
+from keyedbatch._ragged.operands import dense_rows, is_per_row, paired
+from keyedbatch._ragged.places import Place
+from keyedbatch._ragged.runs import keep, take_values
 from keyedbatch._ragged.sharing import Sharing
-from keyedbatch._ragged.storage import Storage
-from keyedbatch._rules.dims import Dim, resolve_dim
-from keyedbatch._rules.dtypes import cast, fill_value
+from keyedbatch._ragged.storage import Storage, ValuesWrite
+from keyedbatch._rules.dtypes import cast, fill_value, signed
 from keyedbatch._rules.indices import makes_views, resolve_index
-from keyedbatch._sharing import locked
+from keyedbatch._rules.writable import check_writable
+from keyedbatch._sharing import Edit, locked
 
 
 class Rows(Sharing):
@@ -26,109 +29,138 @@ class Rows(Sharing):
         return self.batch_size[0]
 
     def __bool__(self) -> bool:
-        raise ValueError("the truth of a Ragged is ambiguous; use len(), or values.any() or values.all()")
+        raise ValueError("the truth of a Ragged is ambiguous; use len(), any() or all()")
 
     def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
-        """Pick rows as from a tensor of shape `batch_size`. Integers can go on into the row that they pick.
+        """Index as the list of rows would be: first the batch dimensions, then each level, then the features.
 
-        `r[..., i]` indexes the features, and a `Ragged` of bools keeps the values where it is True.
+        Across rows, a level takes an int or a slice, and the result is a copy. The bounds of the slice may be tensors
+        with a number for each row. A `Ragged` of bools keeps the values where it is True.
 
-        >>> boxes = kb.Ragged([torch.tensor([[0, 4], [1, 9]]), torch.tensor([[2, 3]])])
-        >>> boxes[boxes[..., 1] - boxes[..., 0] > 3].tolist()
-        [[[0, 4], [1, 9]], []]
+        >>> r = kb.Ragged([[1, 2, 3], [4]])
+        >>> r[:, :2].tolist(), r[:, -1], r[r > 2].tolist()
+        ([[1, 2], [4]], tensor([3, 4]), [[3], [4]])
         """
         if isinstance(index, Storage):
-            return self._filtered(index)
-        features = self._feature_index(index)
-        if features is not None:
-            return self._map(lambda values: values[features])
-        if isinstance(index, tuple) and len(index) > len(self.batch_size) and isinstance(index[0], (int, np.integer)):
+            return self._of(_filter(self._flat, index._flat))
+        if not isinstance(index, tuple):
+            return self._rows(index)
+        if len(index) > len(self.batch_size) and is_integer(index[0]):
             return self[int(index[0])][index[1:]]
-        items = self._resolve(index)
-        views = makes_views(items)
-        place = self._place_at(items, batch_dims=len(self.batch_size), views=views)
-        return self._viewing(place) if views else self._settled(place.read(place.store.flat))
+        parts = split_index(index, self._layout())
+        if not (parts.levels or parts.features):
+            return self._rows(parts.rows)
+        if not parts.rows:
+            return self._inside(self._flat, parts)
+        place = self._place_of(parts.rows)
+        return self._inside(place.read(place.store.flat), parts)
 
-    def _resolve(self, index: Any) -> tuple[Any, ...]:
-        items, size = index if isinstance(index, tuple) else (index,), self.batch_size
-        if sum([isinstance(item, (int, slice)) and not isinstance(item, bool) for item in items]) > len(size):
-            raise IndexError("the ragged levels cannot be indexed across rows; index padded(), or use a Ragged mask")
-        return resolve_index(items, size)[0]
+    def _rows(self, index: Any) -> Any:
+        place = self._place_of(index)
+        return self._viewing(place) if place.views else self._settled(place.read(place.store.flat))
 
-    def _feature_index(self, index: Any) -> tuple[Any, ...] | None:
-        """The index into `values`, if this one is `...` followed by more."""
-        if not (isinstance(index, tuple) and len(index) > 1 and isinstance(index[0], EllipsisType)):
-            return None
-        features = self.values.shape[1:]
+    def _place_of(self, index: Any) -> Place:
+        items = resolve_index(index, self.batch_size)[0]
+        return self._place_at(items, batch_dims=len(self.batch_size), views=makes_views(items))
+
+    def _rows_to_write(self, index: tuple[Any, ...], *, with_grad: bool) -> tuple[Flat, Edit]:
+        """Some rows, and what must follow a write in place to their values."""
+        if not index:
+            flat = self._flat
+            return flat, self._plan_values_write(flat.values, with_grad=with_grad)
+        place = self._place_of(index)
+        flat = place.read(place.store.flat)
+        return flat, ValuesWrite(place, flat.values, is_copy=place.span() is None, with_grad=with_grad)
+
+    def _inside(self, flat: Flat, index: Index) -> Any:
+        """Apply the items for levels and features to the rows that the others have picked."""
         try:
-            return (slice(None), *resolve_index(index, features)[0])
-        except IndexError:
-            raise IndexError(f"after '...', a Ragged is indexed in its features, {tuple(features)}") from None
+            result = cut(flat, index.levels)
+        except IndexError as error:
+            if not index.rows:
+                raise
+            raise IndexError(f"among the rows that the index picks, {error}") from None
+        if not index.features:
+            return result if isinstance(result, Tensor) else self._settled(result)
+        if isinstance(result, Tensor):
+            return result[inside_features(result, result.ndim - flat.values.ndim + 1, index.features)]
+        return self._settled(result.with_values(result.values[inside_features(result.values, 1, index.features)]))
 
-    def _filtered(self, mask: Storage) -> Self:
-        flat, kept = self._flat, mask._flat
-        if kept.values.dtype is not torch.bool or kept.values.ndim != 1:
-            raise IndexError(f"a Ragged index holds one bool for each value, found {mask!r}")
-        flat.check_lengths(kept)
-        lengths = pool(kept.values, flat.levels[-1], "sum")
-        return self._make(flat.values[kept.values], [*flat.levels[:-1], lengths], flat.names)
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Replace whole rows by others of any lengths, or write inside rows, which keeps their lengths.
 
-    def __setitem__(self, index: Any, rows: Any) -> None:
-        """Replace rows by others, or fill them with a number. Changing their lengths copies all the values."""
-        features = self._feature_index(index)
-        if features is None:
-            self._plan_rows(self._resolve(index), rows, batch_dims=len(self.batch_size)).commit()
+        Changing lengths copies all the values.
+
+        >>> r = kb.Ragged([[1, 2, 3], [4]])
+        >>> r[1] = [5, 6]
+        >>> r[:, -1] = 0
+        >>> r.tolist()
+        [[1, 2, 0], [5, 0]]
+        """
+        mask = index if isinstance(index, Storage) else None
+        parts = Index((), (), ()) if mask is not None else split_index(index, self._layout())
+        if mask is None and not (parts.levels or parts.features):
+            size = self.batch_size
+            self._plan_rows(resolve_index(parts.rows, size)[0], value, batch_dims=len(size)).commit()
             return
-        value = self[index]._operand(rows)
-        value = cast(value, self.dtype) if isinstance(value, Tensor) else fill_value(value, self.dtype)
         with locked():
-            values = self.values
-            finish = self._plan_values_write(values, with_grad=isinstance(value, Tensor) and value.requires_grad)
-            values[features] = value
+            value = value._flat if isinstance(value, Storage) else value
+            with_grad = getattr(value.values if isinstance(value, Flat) else value, "requires_grad", False)
+            flat, finish = self._rows_to_write(parts.rows, with_grad=with_grad)
+            if not torch.compiler.is_compiling():
+                check_writable(flat.values, with_grad=with_grad)
+            _write_inside(flat, parts, None if mask is None else mask._flat, value)
             finish.commit()
 
-    def _operand(self, operand: Any) -> Any:
-        """Another `Ragged` pairs with us value by value, and a tensor broadcasts against the features."""
-        ours = self._flat
-        if isinstance(operand, Storage):
-            theirs = operand._flat
-            batch_dims = min(ours.batch_dims, theirs.batch_dims)
-            ours.lowered(batch_dims).check_lengths(theirs.lowered(batch_dims))
-            if theirs.values.ndim == ours.values.ndim:
-                return theirs.values
-            raise ValueError("Ragged operands need equally many feature dimensions; add some with with_values()")
-        if isinstance(operand, np.ndarray):
-            operand = torch.tensor(operand)
-        if isinstance(operand, Tensor) and operand.ndim >= ours.values.ndim:
-            raise ValueError(
-                f"a tensor broadcasts against a Ragged's features, {tuple(ours.values.shape[1:])}, but has shape "
-                f"{tuple(operand.shape)}; compute on values and use with_values()"
-            )
-        return operand
 
-    @classmethod
-    def cat(cls, tensors: Sequence[Storage], dim: Dim = 0) -> Self:
-        """Concatenate along a batch dimension. `torch.cat` and `kb.cat` do the same.
+def _filter(flat: Flat, mask: Flat) -> Flat:
+    if mask.values.dtype is not torch.bool or mask.values.ndim != 1:
+        raise IndexError(f"a Ragged index holds one bool for each value, found {mask.values.dtype} {mask.describe()}")
+    flat.check_lengths(mask)
+    values, counts = keep(flat.values, flat.offsets[-1], mask.values)
+    return with_runs(flat, len(flat.levels) - 1, counts, ([], values))
 
-        >>> torch.cat([kb.Ragged([[1, 2]]), kb.Ragged([[3], []])]).tolist()
-        [[1, 2], [3], []]
-        """
-        return cls._concatenate(tensors, torch.cat, dim, added=0)
 
-    @classmethod
-    def stack(cls, tensors: Sequence[Storage], dim: Dim = 0) -> Self:
-        """Stack along a new batch dimension. `torch.stack` and `kb.stack` do the same."""
-        return cls._concatenate(tensors, torch.stack, dim, added=1)
+def _write_inside(flat: Flat, index: Index, mask: Flat | None, value: Any) -> None:
+    """Write to the values that the mask, or else the items for the levels, pick."""
+    if mask is None and not index.levels:
+        _assign(flat, index.features, value)
+        return
+    # The same index, applied to the values' numbers, tells where they are. The work is done on a copy of those values.
+    numbered = flat.with_values(torch.arange(flat.values.shape[0], device=flat.values.device))
+    found = cut(numbered, index.levels) if mask is None else _filter(numbered, mask)
+    places = found if isinstance(found, Tensor) else found.values
+    part = take_values(flat.values, places.flatten())
+    if isinstance(found, Tensor):
+        dense = part.view((*places.shape, *part.shape[1:]))
+        dense[inside_features(dense, places.ndim, index.features)] = _as_values(value, part)
+    else:
+        _assign(found.with_values(part), index.features, value)
+    signed(flat.values).index_put_((places.flatten(),), signed(part))
 
-    @classmethod
-    def _concatenate(cls, parts: Sequence[Storage], fn: Callable[..., Tensor], dim: Dim, *, added: int) -> Self:
-        if not parts or not all([isinstance(part, Storage) for part in parts]):
-            raise ValueError("expected one or more Ragged and nothing else; convert the others with kb.Ragged")
-        flats = [part._flat for part in parts]
-        batch_dims, names = min([flat.batch_dims for flat in flats]), flats[0].names
-        position = resolve_dim(dim, batch_dims + added, names and names[:batch_dims])
-        flats = [flat.lowered(batch_dims) for flat in flats]
-        return cls._of(join(flats, fn) if position == 0 else draw(flats, lambda numbers: fn(numbers, position)))
+
+def _assign(flat: Flat, features: tuple[Any, ...], value: Any) -> None:
+    """Write `value`, which broadcasts as an operand does or has the same lengths, to these features of all values."""
+    index = inside_features(flat.values, 1, features)
+    target = flat.with_values(flat.values[index])
+    if isinstance(value, (list, tuple)):
+        value = read_rows(value, target, batch_dims=target.batch_dims, inner_dims=0)
+    elif isinstance(value, np.ndarray):
+        value = torch.tensor(value, device=flat.values.device)
+    if isinstance(value, Tensor) and value.ndim == target.rank and not is_per_row(target, value, len(target.levels)):
+        value = dense_rows(value, target.batch_dims, len(target.levels))
+    if isinstance(value, Flat):
+        value = value.with_values(value.values.to(flat.values.device))
+    flat.values[index] = _as_values(paired(target, value), flat.values)
+
+
+def _as_values(value: Any, like: Tensor) -> Any:
+    """A number or a tensor that can be written to `like` without loss."""
+    if isinstance(value, Flat):
+        raise ValueError(f"the index leaves no ragged level, so assign a tensor or a number; found {value.describe()}")
+    if isinstance(value, (list, tuple, np.ndarray)):
+        value = torch.tensor(np.array(value), device=like.device)
+    return cast(value, like.dtype) if isinstance(value, Tensor) else fill_value(value, like.dtype)

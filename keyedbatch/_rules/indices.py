@@ -100,7 +100,7 @@ def with_fixed_bounds(index: Any) -> Any:
     return index
 
 
-def _convert(item: Any) -> Any:
+def convert(item: Any) -> Any:
     if isinstance(item, (slice, bool)) or item is None or item is Ellipsis:
         return item
     if isinstance(item, (Tensor, list, tuple, range, np.ndarray, np.bool_)):
@@ -114,7 +114,7 @@ def _convert(item: Any) -> Any:
         ) from None
 
 
-def _consumed(item: Any) -> int:
+def consumed(item: Any) -> int:
     if isinstance(item, Tensor):
         return item.ndim if item.dtype is torch.bool else 1
     return 0 if isinstance(item, (NoneType, EllipsisType, bool)) else 1
@@ -136,8 +136,8 @@ def resolve_index(index: Any, size: Shape) -> tuple[tuple[Any, ...], Origin]:
         sliced = [dim for dim, item in enumerate(index) if type(item) is not int]
         if all([type(index[dim]) is slice for dim in sliced]):
             return index, [*sliced, *range(len(index), len(size))]
-    items = [_convert(item) for item in (index if isinstance(index, tuple) else (index,))]
-    free = len(size) - sum([_consumed(item) for item in items])
+    items = [convert(item) for item in (index if isinstance(index, tuple) else (index,))]
+    free = len(size) - sum([consumed(item) for item in items])
     if free < 0:
         raise IndexError(
             f"too many indices for batch_size {tuple(size)}: found {len(size) - free}. Indices count batch "
@@ -153,7 +153,7 @@ def resolve_index(index: Any, size: Shape) -> tuple[tuple[Any, ...], Origin]:
     picks: list[tuple[int, int, int | None]] = []
     dim = 0
     for item in items:
-        count = free if isinstance(item, EllipsisType) else _consumed(item)
+        count = free if isinstance(item, EllipsisType) else consumed(item)
         if isinstance(item, (slice, EllipsisType)):
             resolved += [item] if isinstance(item, slice) else [slice(None)] * count
             kept += old[dim : dim + count]

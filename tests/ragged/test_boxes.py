@@ -20,8 +20,8 @@ def test_features_can_be_written():
     assert boxes.tolist() == [[[100, 101, 2, 0], [104, 105, 6, 0]], [], [[100, 103, 6, 0]]]
 
 
-@pytest.mark.parametrize("index", [(..., 0), (slice(None), 0), kb.Ragged([[0, 1], [0]])])
-def test_ragged_levels_cannot_be_indexed_across_rows(index):
+@pytest.mark.parametrize("index", [(..., [0]), (slice(None), torch.tensor([0, 0])), kb.Ragged([[0, 1], [0]])])
+def test_ragged_levels_take_no_index_of_positions(index):
     with pytest.raises(IndexError, match="Ragged"):
         kb.Ragged([[1, 2], [3]])[index]
 

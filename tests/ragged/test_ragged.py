@@ -250,7 +250,7 @@ def test_stack_and_promotion():
     a, b = Ragged([[1], [2, 3]]), Ragged([[], [0.5]])
     assert torch.stack([a, b]).tolist() == [[[1], [2, 3]], [[], [0.5]]]
     assert kb.stack([a, b], 1).tolist() == [[[1], []], [[2, 3], [0.5]]]
-    assert torch.cat([a[:, None], b[:, None]], 1) == torch.stack([a, b], -1)
+    assert torch.cat([a[:, None], b[:, None]], 1) == torch.stack([a, b], -2)
 
 
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lt", "le", "gt", "ge"])
@@ -369,7 +369,7 @@ def test_from_jagged_skips_holes():
         (lambda: docs() * ones(7), ValueError, "with_values"),
         (lambda: torch.cat([docs(), Ragged([[1]])]), ValueError, "levels"),
         (lambda: torch.cat([docs(), ones(1)]), ValueError, "Ragged"),
-        (lambda: torch.cumsum(docs(), 0), TypeError, "with_values"),
+        (lambda: torch.cumprod(docs(), 0), TypeError, "with_values"),
     ],
 )
 def test_errors(call, error, match):

@@ -1,0 +1,133 @@
+"""Copying and repeating runs of values.
+
+Every function has a general form, which takes an index with an entry for each value, and so works on any device, in
+autograd and in compiled code. For long runs that is several times slower than moving each run whole, and the index is
+larger than most data. So plain CPU memory, which nothing needs to trace, is moved through NumPy instead.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyedbatch._private import in_forward_ad, is_readable
+from keyedbatch._ragged.levels import ranges, repeat_interleave
+from keyedbatch._rules.dtypes import signed, take_any_dtype
+
+# Moving a run whole costs about as much as indexing this many values.
+LONG_RUN = 64
+# A mask over the whole result for each part is quicker than an index only while the parts are few.
+_FEW_PARTS = 8
+
+# The dtypes that reductions accumulate in, which NumPy has too.
+NUMPY_DTYPES = (torch.float32, torch.float64, torch.int64)
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def on_host(values: Tensor) -> bool:
+    """Whether NumPy may stand in for torch on these values."""
+    return (
+        is_readable(values)
+        and not (values.requires_grad and torch.is_grad_enabled())
+        and not (in_forward_ad() or values.is_conj() or values.is_neg())
+    )
+
+
+def widened(values: Tensor) -> Tensor:
+    """Half precision as float32, in which torch's own reductions accumulate it."""
+    return values.float() if values.dtype in _HALVES else values
+
+
+def _bits(values: Tensor) -> Any:
+    """The same memory as an array. NumPy lacks some dtypes, but has one of each size."""
+    return (values if values.dtype in NUMPY_DTYPES else values.view(_BITS[values.itemsize])).numpy()
+
+
+def _from_bits(array: Any, dtype: torch.dtype) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)
+
+
+def elements(values: Tensor) -> Any:
+    """Contiguous values as a flat array, which alone NumPy masks without making an index. Features become opaque."""
+    bits = _bits(values)
+    return bits if bits.ndim == 1 else bits.reshape(len(bits), -1).view(f"V{bits[0].nbytes}")[:, 0]
+
+
+def is_block(values: Tensor) -> bool:
+    """Whether the values are one block of memory that NumPy may move."""
+    return on_host(values) and values.numel() > 0 and values.is_contiguous()
+
+
+def _slices(values: Tensor, starts: Any, stops: Any) -> list[memoryview]:
+    """The bytes of each run of a block. Python slices these ten times faster than tensors."""
+    memory = memoryview(_bits(values)).cast("B")
+    step = len(memory) // values.shape[0]
+    return [memory[start:stop] for start, stop in zip((starts * step).tolist(), (stops * step).tolist())]
+
+
+def _end_to_end(slices: Iterable[memoryview], like: Tensor) -> Tensor:
+    flat = torch.frombuffer(bytearray().join(slices), dtype=like.dtype)
+    return flat if like.ndim == 1 else flat.view(-1, *like.shape[1:])
+
+
+def copy_runs(values: Tensor, starts: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
+    """`values[start : start + count]` for each pair, end to end. `total` is the sum of `counts`, if it is known."""
+    if is_block(values):
+        firsts, sizes = starts.numpy(), counts.numpy()
+        if np.add.reduce(sizes) > LONG_RUN * len(sizes):
+            return _end_to_end(_slices(values, firsts, firsts + sizes), values)
+    return take_values(values, ranges(starts, counts, total))
+
+
+def take_values(values: Tensor, picks: Tensor) -> Tensor:
+    return take_any_dtype(lambda t: t.index_select(0, picks), values)
+
+
+def interleave(parts: Sequence[Tensor], offsets: Sequence[Tensor]) -> Tensor:
+    """The first run of each part, then the second of each, and so on. The parts share their dtype and features."""
+    total, runs = sum([part.shape[0] for part in parts]), offsets[0].shape[0] - 1
+    are_blocks = all([is_block(part) for part in parts])
+    if are_blocks and total > LONG_RUN * runs * len(parts):
+        bounds = [ends.numpy() for ends in offsets]
+        slices = [_slices(part, ends[:-1], ends[1:]) for part, ends in zip(parts, bounds)]
+        return _end_to_end(itertools.chain.from_iterable(zip(*slices)), parts[0])
+    result, counts = parts[0].new_empty((total, *parts[0].shape[1:])), [ends.diff() for ends in offsets]
+    if are_blocks and len(parts) <= _FEW_PARTS:
+        owners = np.tile(np.arange(len(parts), dtype=np.int8), runs).repeat(torch.stack(counts, 1).numpy().ravel())
+        for number, part in enumerate(parts):
+            elements(result)[owners == number] = elements(part)
+        return result
+    places = sum(offsets[1:], offsets[0])[:-1]
+    for part, lengths in zip(parts, counts):
+        put_values(result, ranges(places, lengths, part.shape[0]), part)
+        places = places + lengths
+    return result
+
+
+def put_values(target: Tensor, places: Tensor, values: Tensor) -> None:
+    signed(target).index_copy_(0, places, signed(values))
+
+
+def keep(values: Tensor, offsets: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The values where `mask` is True, and how many of them each run has."""
+    if not (is_block(values) and values.shape[0] > LONG_RUN * (offsets.shape[0] - 1)):
+        picks = mask.nonzero().view(-1)
+        return take_values(values, picks), torch.searchsorted(picks, offsets).diff()
+    chosen = mask.numpy()
+    kept = [np.count_nonzero(chosen[start:stop]) for start, stop in itertools.pairwise(offsets.tolist())]
+    taken = elements(values)[chosen].view(_bits(values).dtype).reshape(-1, *values.shape[1:])
+    return _from_bits(taken, values.dtype), offsets.new_tensor(kept)
+
+
+def repeated(rows: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
+    """Each of `rows`, as many times as its count says."""
+    if on_host(rows) and is_readable(counts):
+        return _from_bits(_bits(rows).repeat(counts.numpy(), 0), rows.dtype)
+    if rows.requires_grad:  # The gradient is a sum over each run.
+        return repeat_interleave(widened(rows), counts, total).to(rows.dtype)
+    return take_any_dtype(lambda t: repeat_interleave(t, counts, total), rows)

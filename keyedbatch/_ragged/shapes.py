@@ -1,0 +1,118 @@
+"""The methods of a `Ragged` that cut, join and number its items along any dim."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from keyedbatch._ragged import joins
+from keyedbatch._ragged.cuts import flipped, narrowed
+from keyedbatch._ragged.flat import Flat
+from keyedbatch._ragged.levels import runs_of, steps_in
+from keyedbatch._ragged.rows import Rows
+from keyedbatch._ragged.storage import Storage
+from keyedbatch._rules.dims import Dim, Dims, as_int, spread
+from keyedbatch._rules.dtypes import take_any_dtype
+from keyedbatch._rules.indices import row_numbers
+from keyedbatch._sharing import locked
+
+
+def _parts(tensors: Sequence[Any]) -> list[Flat | Tensor]:
+    if not (
+        any([isinstance(part, Storage) for part in tensors])
+        and all([isinstance(part, (Storage, Tensor)) for part in tensors])
+    ):
+        raise ValueError("expected one or more Ragged, and perhaps tensors; convert anything else with kb.Ragged")
+    with locked():  # All operands must be read at one moment.
+        return [part if isinstance(part, Tensor) else part._flat for part in tensors]
+
+
+class Shapes(Rows):
+    __slots__ = ()
+
+    @classmethod
+    def cat(cls, tensors: Sequence[Storage | Tensor], dim: Dim = 0) -> Self:
+        """Concatenate along any dim. `torch.cat` and `kb.cat` do the same.
+
+        Along a level or a feature, a tensor counts as rows of equal length. If it has size 1 in all dims before
+        `dim`, all rows get it.
+
+        >>> a, b = kb.Ragged([[1, 2], [3]]), kb.Ragged([[4], []])
+        >>> torch.cat([a, b]).tolist(), torch.cat([a, b, torch.tensor([[0]])], 1).tolist()
+        ([[1, 2], [3], [4], []], [[1, 2, 4, 0], [3, 0]])
+        """
+        return cls._of(joins.cat(_parts(tensors), dim))
+
+    @classmethod
+    def stack(cls, tensors: Sequence[Storage | Tensor], dim: Dim = 0) -> Self:
+        """Stack along a new dim. `torch.stack` and `kb.stack` do the same.
+
+        Up to the first level, that is a batch dimension. After the last, it is a feature.
+        """
+        return cls._of(joins.stack(_parts(tensors), dim))
+
+    def narrow(self, dim: Dim, start: int | Tensor, length: int | Tensor) -> Self:
+        """`length` items from `start` along `dim`, which every row must have.
+
+        Along a level, either may be a tensor with a number for each row, and the result is a copy.
+
+        >>> kb.Ragged([[1, 2, 3], [4, 5]]).narrow(1, torch.tensor([1, 0]), 2).tolist()
+        [[2, 3], [4, 5]]
+        """
+        flat = self._flat
+        position = flat.dim(dim)
+        if flat.batch_dims <= position < flat.ndim:
+            return self._of(narrowed(flat, position - flat.batch_dims, start, length))
+        if getattr(start, "ndim", 0) or getattr(length, "ndim", 0):
+            raise ValueError(f"dim {position} of a Ragged {flat.describe()} is not ragged, so it takes integers only")
+        size = (*flat.batch_size, *[0] * len(flat.levels), *flat.values.shape[1:])[position]
+        first, count = as_int(start), as_int(length)
+        first = first + size if first < 0 else first
+        if first < 0 or count < 0 or first + count > size:
+            raise IndexError(f"start {start} and length {length} are out of range for dim {position}, of size {size}")
+        return self[(*[slice(None)] * position, slice(first, first + count))]  # type: ignore[no-any-return]
+
+    def flip(self, *dim: Dims, dims: Dims | None = None) -> Self:
+        """A copy with the order reversed along these dims.
+
+        >>> kb.Ragged([[1, 2, 3], [4]]).flip(1).tolist()
+        [[3, 2, 1], [4]]
+        """
+        flat = self._flat
+        positions = flat.dims(spread(dim) if dims is None else dims)
+        for position in positions:
+            flat = _flip(flat, position)
+        return self._of(flat if positions else flat.with_values(flat.values.clone()))
+
+    def positions(self, dim: Dim | None = None) -> Self:
+        """For each value, its index along a level, which by default is the innermost. The result has no features.
+
+        >>> kb.Ragged([[7, 8, 9], [7]]).positions().tolist()
+        [[0, 1, 2], [0]]
+        """
+        flat = self._flat
+        depth = (flat.ndim - 1 if dim is None else flat.dim(dim)) - flat.batch_dims
+        if not 0 <= depth < len(flat.levels):
+            raise ValueError(f"dim {dim} of a Ragged {flat.describe()} is not a ragged level; for rows, use row_ids()")
+        steps = steps_in(flat.levels[depth].flatten(), (*flat.levels, flat.values)[depth + 1].shape[0])
+        return self._of(flat.with_values(flat.below(depth + 1).per_value(steps) if flat.levels[depth + 1 :] else steps))
+
+    def row_ids(self) -> Self:
+        """For each value, the number of its row, with all batch dimensions counted as one. The result has no features.
+
+        >>> kb.Ragged([[7, 8, 9], [], [7]]).row_ids().tolist()
+        [[0, 0, 0], [], [2]]
+        """
+        flat = self._flat
+        return self._of(flat.with_values(runs_of(flat.counts(), flat.values.shape[0])))
+
+
+def _flip(flat: Flat, dim: int) -> Flat:
+    if dim >= flat.ndim:
+        return flat.with_values(take_any_dtype(lambda t: t.flip(dim - flat.ndim + 1), flat.values))
+    if dim >= flat.batch_dims:
+        return flipped(flat, dim - flat.batch_dims)
+    taken = flat.take(torch.flip(row_numbers(flat.batch_size, device=flat.values.device), [dim]), whole=True)
+    return Flat(taken.values, taken.levels, flat.names)

@@ -1,0 +1,117 @@
+"""Reducing and scanning runs of values. No sum is ever taken across runs, so one run's values cannot reach another."""
+
+import math
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyedbatch._private import is_readable
+from keyedbatch._ragged.levels import longest, offsets_of, runs_of, steps_in, surely
+from keyedbatch._ragged.runs import LONG_RUN, NUMPY_DTYPES, on_host, repeated, widened
+from keyedbatch._rules.dims import widen
+from keyedbatch._rules.dtypes import is_inexact
+
+Reduction: TypeAlias = Literal["sum", "mean", "amax", "amin", "argmax", "argmin", "any", "all", "logsumexp"]
+
+_UFUNCS: dict[str, Any] = {"sum": np.add, "amax": np.maximum, "amin": np.minimum}
+
+
+def as_inexact(values: Tensor) -> Tensor:
+    return values if is_inexact(values.dtype) else values.to(torch.get_default_dtype())
+
+
+def _accumulator(values: Tensor) -> Tensor:
+    return widened(values) if is_inexact(values.dtype) else values.long()
+
+
+def _on_host(values: Tensor, counts: Tensor, how: str) -> Tensor:
+    """NumPy reduces a run at a time, several times faster than an index with an entry for each value."""
+    sizes, array = counts.numpy(), values.numpy()
+    starts, result = sizes.cumsum() - sizes, np.empty(len(sizes), array.dtype)
+    # `reduceat` refuses the empty runs at the end, and gives a neighbour's value for the others.
+    used = starts.searchsorted(len(array))
+    with np.errstate(all="ignore"):  # Torch does not warn of overflow either.
+        _UFUNCS[how].reduceat(array, starts[:used], out=result[:used])
+    result[sizes == 0] = 0
+    return torch.from_numpy(result)
+
+
+def _fold(values: Tensor, counts: Tensor, how: str) -> Tensor:
+    """The "sum", "amax" or "amin" of each run, and 0 for an empty one. `values` come from `_accumulator`."""
+    if values.ndim == 1 and values.dtype in NUMPY_DTYPES and on_host(values):
+        return _on_host(values, counts, how)
+    # The result has a spare row, since inductor fails to compile a scatter into a single one.
+    runs, shape = runs_of(counts, values.shape[0]), (counts.shape[0] + 1, *values.shape[1:])
+    if how == "sum":
+        # Adding one by one drifts over a long run. Without features, float64 takes no more memory than the index.
+        precise = values.dtype is torch.float32 and values.ndim == 1 and (values.is_cpu or values.is_cuda)
+        terms = values.double() if precise else values
+        return terms.new_zeros(shape).index_add(0, runs, terms)[:-1].to(values.dtype)
+    # Starting from 0 would take a share of the gradient of a result that is 0.
+    beyond = -math.inf if how == "amax" else math.inf
+    start = values.new_full(shape, beyond if values.is_floating_point() else 0)
+    index = widen(runs, values.ndim, 1).expand_as(values)
+    result = start.scatter_reduce(0, index, values, how, include_self=False)[:-1]
+    return result.masked_fill(widen(counts, values.ndim, 1) == 0, 0)
+
+
+def _position_of(values: Tensor, counts: Tensor, how: str) -> Tensor:
+    """Where each run first has its "amax" or "amin". As in torch, a NaN counts as both."""
+    total = values.shape[0]
+    found = (values == repeated(_fold(values, counts, how), counts, total)) | values.isnan()
+    return _fold(torch.where(found, widen(steps_in(counts, total), values.ndim, 1), total), counts, "amin")
+
+
+def _log_sum_exp(values: Tensor, counts: Tensor) -> Tensor:
+    # The shift cancels, so it needs no gradient. An infinite one would turn the run into NaN.
+    shift = _fold(values.detach(), counts, "amax").nan_to_num(0, 0, 0)
+    return _fold((values - repeated(shift, counts, values.shape[0])).exp(), counts, "sum").log() + shift
+
+
+def reduce_runs(values: Tensor, counts: Tensor, how: Reduction) -> Tensor:
+    """One result for each run, in the dtype that torch's function of this name gives."""
+    if how == "any":
+        return _fold(values.bool().long(), counts, "sum") > 0
+    if how == "all":
+        return _fold(values.logical_not().long(), counts, "sum") == 0
+    if how == "logsumexp":
+        values = as_inexact(values)
+        return _log_sum_exp(widened(values), counts).to(values.dtype)
+    if how == "argmax" or how == "argmin":
+        return _position_of(_accumulator(values.detach()), counts, "amax" if how == "argmax" else "amin")
+    if how == "amax" or how == "amin":
+        return _fold(_accumulator(values), counts, how).to(values.dtype)
+    result = _fold(_accumulator(values), counts, "sum")
+    if how == "mean":
+        result = result / widen(counts, values.ndim, 1).clamp(min=1)
+    return result.to(values.dtype) if is_inexact(values.dtype) else result
+
+
+def softmax_runs(values: Tensor, counts: Tensor, *, log: bool) -> Tensor:
+    if not values.is_floating_point():
+        raise ValueError(f"softmax takes floats, found {values.dtype}; convert them with float(), or pass dtype=")
+    wide, total = widened(values), values.shape[0]
+    shifted = wide - repeated(_fold(wide.detach(), counts, "amax"), counts, total)
+    powers = shifted.exp()
+    sums = _fold(powers, counts, "sum")
+    result = shifted - repeated(sums.log(), counts, total) if log else powers / repeated(sums, counts, total)
+    return result.to(values.dtype)
+
+
+def cumsum_runs(values: Tensor, counts: Tensor) -> Tensor:
+    sums, total = _accumulator(values), values.shape[0]
+    if not is_inexact(values.dtype):  # Integers wrap, so taking off what earlier runs added is exact.
+        sums = torch.cat([sums.new_zeros(1, *sums.shape[1:]), sums]).cumsum(0)
+        return sums[1:] - repeated(sums.index_select(0, offsets_of(counts)[:-1]), counts, total)
+    if is_readable(counts) and total > LONG_RUN * counts.shape[0]:
+        return torch.cat([run.cumsum(0) for run in sums.split_with_sizes(counts.tolist())]).to(values.dtype)
+    # After each pass, a value holds the sum of twice as many of those before it in its run.
+    steps, reach = widen(steps_in(counts, total), values.ndim, 1), 1
+    limit = longest(counts) if is_readable(counts) else total
+    sums, numbers = sums.clone(), torch.arange(total, device=values.device)
+    while reach < 2**32 and not surely(reach >= limit):
+        sums = sums + torch.where(steps >= reach, sums.index_select(0, (numbers - reach).clamp(min=0)), 0)
+        reach *= 2
+    return sums.to(values.dtype)

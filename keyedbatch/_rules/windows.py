@@ -1,0 +1,87 @@
+"""Which rows a window around an anchor holds."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyedbatch._private import require
+from keyedbatch._rules.dims import as_int
+from keyedbatch._rules.dtypes import is_inexact
+from keyedbatch._rules.indices import as_index_tensor, in_range
+
+# Given a flat tensor of row numbers, the value of each at the key `within`: a tensor of rows, or a list of items.
+Reader: TypeAlias = Callable[[Tensor], Tensor | list[Any]]
+
+
+def window_rows(
+    anchors: Any, offsets: Any, length: int, *, within: Reader | None = None, device: torch.device | None = None
+) -> tuple[Tensor, Tensor]:
+    """The rows to take out of `length`, and which of them are good. Both have shape `(*anchors.shape, len(offsets))`.
+
+    A row beyond the ends, or whose value differs from its anchor's, gives way to the window's next good row towards
+    the anchor. Only the rows of the windows are read. The results are on `device`, or else on that of the anchors.
+
+    >>> episode = torch.tensor([7, 7, 7, 8, 8])
+    >>> rows, good = window_rows([1, -1], range(-1, 3), 5, within=lambda rows: episode[rows])
+    >>> rows.tolist(), good.tolist()
+    ([[0, 1, 2, 2], [3, 4, 4, 4]], [[True, True, True, False], [True, True, False, False]])
+    """
+    steps, centres = read_offsets(offsets), read_anchors(anchors, length).to(device).unsqueeze(-1)
+    zero = steps.index(0)
+    shifts = torch.tensor(steps, device=centres.device)
+    wanted = centres + shifts
+    rows = wanted.clamp(0, length - 1)
+    good = rows == wanted
+    if within is not None:
+        good = good & _like_anchor(within(rows.reshape(-1)), rows.shape, zero).to(good.device)
+    # A bad row gets the shift 0. Shifts ascend, so the largest so far, going outwards, is that of the last good row.
+    kept = shifts * good
+    if zero == 0:
+        return centres + kept.cummax(-1).values, good
+    before, after = kept.tensor_split([zero], -1)
+    return centres + torch.cat([before.flip(-1).cummin(-1).values.flip(-1), after.cummax(-1).values], -1), good
+
+
+def read_offsets(offsets: Any) -> list[int]:
+    try:
+        given = offsets.tolist() if isinstance(offsets, (Tensor, np.ndarray)) else offsets
+        steps = [step if type(step) is int else as_int(step) for step in given]
+    except TypeError:
+        raise ValueError(f"offsets are a sequence of integers, such as range(8); found {offsets!r:.80}") from None
+    if 0 not in steps or steps != sorted(set(steps)):
+        raise ValueError(f"offsets must ascend and include 0, as range(-3, 1) does; found {steps!r:.80}")
+    return steps
+
+
+def read_anchors(anchors: Any, length: int) -> Tensor:
+    """Row numbers, of which negative ones count from the end, as in any index."""
+    rows = as_index_tensor(anchors)
+    if rows.dtype is torch.bool:
+        raise IndexError("anchors are row numbers, found a mask; pass mask.nonzero()[:, 0]")
+    if torch.compiler.is_compiling():
+        require(((rows >= -length) & (rows < length)).all(), "an anchor is out of range")
+    elif rows.is_meta or in_range(rows, length):
+        return rows
+    elif not in_range(rows + length, 2 * length):
+        raise IndexError(
+            f"anchor {int(rows[(rows < -length) | (rows >= length)][0])} is out of range for {length} rows"
+        )
+    return rows.remainder(max(length, 1))
+
+
+def _like_anchor(values: Tensor | list[Any], shape: Sequence[int], zero: int) -> Tensor:
+    """Whether each of the windows' `values` equals the one in column `zero`, which is its anchor's."""
+    if not isinstance(values, Tensor):
+        width = shape[-1]
+        same = [
+            place % width == zero or bool(x == values[place - place % width + zero]) for place, x in enumerate(values)
+        ]
+        return torch.tensor(same, dtype=torch.bool, device="cpu").view(shape)
+    windows, dim = values.reshape(*shape, *values.shape[1:]), len(shape) - 1
+    equal = torch.eq(windows, windows.narrow(dim, zero, 1))
+    if is_inexact(values.dtype):  # An anchor is good even if its value, a NaN, does not equal itself.
+        equal.select(dim, zero).fill_(True)
+    return equal.flatten(dim + 1).all(-1) if values.ndim > 1 else equal
