@@ -5,7 +5,19 @@ import warnings
 
 import torch
 
-SUITES = ["container", "sharing", "uneven", "values", "along", "models", "storage", "ranks", "sweep", "growth"]
+SUITES = [
+    "container",
+    "sharing",
+    "uneven",
+    "values",
+    "along",
+    "models",
+    "storage",
+    "buffer",
+    "ranks",
+    "sweep",
+    "growth",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Time keyedbatch beside its peers.")

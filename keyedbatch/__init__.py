@@ -2,6 +2,7 @@
 
 from keyedbatch._arrow import from_arrow
 from keyedbatch._batched_dict import BatchedDict
+from keyedbatch._buffer.buffer import Buffer
 from keyedbatch._collate import collate
 from keyedbatch._columns.column import Column
 from keyedbatch._constant import Constant
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BatchedDict",
+    "Buffer",
     "Column",
     "Constant",
     "Keyed",

@@ -3,7 +3,7 @@ import multiprocessing
 import pytest
 
 import keyedbatch as kb
-from examples import ppo_cartpole, replay_buffer
+from examples import ppo_cartpole, replay_buffer, robot_episodes
 
 
 def test_ppo_learns():
@@ -11,10 +11,13 @@ def test_ppo_learns():
     assert returns[-1] > 4 * returns[0]
 
 
+def test_dqn_resumes_and_learns(tmp_path):
+    before, after = replay_buffer.main(tmp_path, steps=4000)
+    assert sum(after) / len(after) > 4 * sum(before[:10]) / 10
+    assert kb.Buffer.open(tmp_path / "replay")[:]["step"].tolist() == list(range(4000))
+
+
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
-def test_replay_buffer_samples_its_own_rows(tmp_path, method):
-    rows = 6000  # Enough for the workers to map the file.
-    batches = replay_buffer.main(tmp_path / "buffer", capacity=rows, start_method=method)
-    stored = {str(row) for row in kb.load(tmp_path / "buffer").tolist()}
-    assert len(stored) == rows
-    assert all(str(row) in stored for row in batches[-1].tolist())
+def test_action_chunks_are_learnt_through_workers(tmp_path, method):
+    losses = robot_episodes.main(tmp_path / "episodes", episodes=60, start_method=method)
+    assert losses[-1] < losses[0] / 20

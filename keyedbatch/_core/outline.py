@@ -38,7 +38,7 @@ def class_name(cls: type) -> str | None:
     return None if cls is Node._plain else f"{cls.__module__}.{cls.__qualname__}"
 
 
-def _class_named(name: str | None) -> Any:
+def class_named(name: str | None) -> Any:
     """A subclass that the program has already defined. Nothing is imported, so stored data cannot run code."""
     classes = [] if name is None else Node._plain.__subclasses__()
     for cls in classes:
@@ -156,7 +156,7 @@ def _rebuild_node(outline: dict[str, Any], tensors: Tensors, depth: int) -> Node
         except Exception as error:
             raise locate(error, key) from None
         entries[key] = value
-    cls: Any = outline["class"] if isinstance(outline["class"], type) else _class_named(outline["class"])
+    cls: Any = outline["class"] if isinstance(outline["class"], type) else class_named(outline["class"])
     cls = cls if all([field in entries for field in cls._fields]) else Node._plain
     names = as_names(outline["names"], ndim)
     node: Node = make(cls, entries, ndim=ndim, size=None if has_shape(entries) else size, names=names, depth=depth)

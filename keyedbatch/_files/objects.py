@@ -29,15 +29,15 @@ def _check(value: object, depth: int = 0) -> None:
         return
     else:
         raise ValueError(
-            f"a file keeps columns and constants as JSON, which cannot hold the {type(value).__name__} {value!r:.60} "
-            "exactly; convert it, or exclude() the key"
+            f"objects are stored as JSON, which cannot hold the {type(value).__name__} {value!r:.60} exactly; "
+            "convert it, or exclude() the key"
         )
     if not _EXACT.issuperset(map(type, items)):
         for item in items:
             _check(item, depth + 1)
 
 
-def _utf8(value: object) -> bytes:
+def as_json(value: object) -> bytes:
     _check(value)
     return _ENCODER.encode(value).encode("utf-8", "surrogatepass")
 
@@ -46,11 +46,11 @@ def _as_tensor(value: object) -> Tensor:
     if isinstance(value, list) and value:
         text = bytearray(b"[")
         for start in range(0, len(value), _ROWS_AT_ONCE):
-            text += memoryview(_utf8(value[start : start + _ROWS_AT_ONCE]))[1:-1]
+            text += memoryview(as_json(value[start : start + _ROWS_AT_ONCE]))[1:-1]
             text += b","
         text[-1:] = b"]"
     else:
-        text = bytearray(_utf8(value))
+        text = bytearray(as_json(value))
     return torch.frombuffer(text, dtype=torch.uint8)
 
 

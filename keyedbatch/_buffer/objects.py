@@ -1,0 +1,46 @@
+"""The items of a column as bytes. Each starts with a byte that says whether text, bytes or JSON follows."""
+
+import itertools
+import json
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keyedbatch._files.objects import as_json
+from keyedbatch._packing.buffers import Bytes
+
+# Text that holds a NUL is stored as JSON, so a NUL among texts is always a tag, and many can be split in one call.
+TEXT, BYTES, JSON = b"\0", b"\1", b"\2"
+
+
+def encode(item: object) -> bytes:
+    if isinstance(item, str) and "\0" not in item:
+        return TEXT + item.encode("utf-8", "surrogatepass")
+    if isinstance(item, (bytes, bytearray)):
+        return BYTES + item
+    if isinstance(item, (np.number, np.bool_)) or (isinstance(item, np.ndarray) and item.dtype.kind in "OUT"):
+        item = item.tolist()
+    return JSON + as_json(item)
+
+
+def encode_all(items: list[Any]) -> tuple[Bytes, NDArray[np.int64]]:
+    """The items' bytes end to end, and how many each has."""
+    parts = list(map(encode, items))
+    return np.frombuffer(bytearray().join(parts), np.uint8), np.fromiter(map(len, parts), np.int64, len(parts))
+
+
+def decode(data: bytes) -> Any:
+    tag, rest = data[:1], data[1:]
+    if tag == BYTES:
+        return rest
+    text = rest.decode("utf-8", "surrogatepass")
+    return text if tag == TEXT else json.loads(text)
+
+
+def decode_all(data: Bytes, counts: NDArray[np.int64]) -> list[Any]:
+    ends = counts.cumsum()
+    if not np.count_nonzero(data[ends - counts]):
+        return str(data.data, "utf-8", "surrogatepass").split("\0")[1:]
+    whole = data.tobytes()
+    return [decode(whole[start:end]) for start, end in itertools.pairwise([0, *ends.tolist()])]
