@@ -36,6 +36,11 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_unrecorded() -> bool:
+    """Whether this is eager code, and no dispatch mode or forward-mode AD is watching the calls that it makes."""
+    return is_eager() and not torch._C._len_torch_dispatch_stack() and not in_forward_ad()
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether a tensor's values can be looked at for free, and with no mode recording the calls on it."""
     return type(tensor) is Tensor and tensor.is_cpu and is_eager() and not torch._C._len_torch_dispatch_stack()

@@ -27,6 +27,7 @@ from keyedbatch._packing.subclasses import is_separable, shell_of, with_values
 from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._rules.errors import locate, show
 from keyedbatch._rules.keys import Path
+from keyedbatch._transfer import move_all
 from keyedbatch._writes.plan import Plan
 from keyedbatch._writes.rows import plan_copy
 
@@ -100,8 +101,10 @@ def _decode(message: Tensor) -> Any:
     for position, shell in shells.items():
         tensors[position] = with_values(shell, tensors[position])
         tensors[position].requires_grad = False
-    for position, device in devices.items():
-        tensors[position] = tensors[position].to(device)
+    for kind in set(devices.values()):
+        positions = [position for position in devices if devices[position] == kind]
+        for position, moved in zip(positions, move_all([tensors[at] for at in positions], torch.device(kind))):
+            tensors[position] = moved
     return rebuild(root, tensors)
 
 

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 import keyedbatch as kb
 from keyedbatch import BatchedDict
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# `make test` runs the suite again in a process that has loaded the simulated device.
+DEVICE = "sim" if hasattr(torch, "sim") else "cuda" if torch.cuda.is_available() else "cpu"
 FLOATS = (torch.float32, torch.float64)
 NUMERIC = (*FLOATS, torch.int64, torch.int32)
 DTYPES = (*NUMERIC, torch.bfloat16, torch.uint8, torch.bool)
@@ -289,7 +290,7 @@ def assert_same_gradients(pairs, sources, *, exact=True):
     assert [found.requires_grad for found, _ in pairs] == [expected.requires_grad for _, expected in pairs]
     pairs = [pair for pair in pairs if pair[1].requires_grad]
     if pairs:
-        weights = [values(found.shape, found.dtype, seed) for seed, (found, _) in enumerate(pairs)]
+        weights = [values(found.shape, found.dtype, seed).to(found.device) for seed, (found, _) in enumerate(pairs)]
         options = {"allow_unused": True, "materialize_grads": True, "retain_graph": True}
         found, expected = (torch.autograd.grad(side, inputs, weights, **options) for side in zip(*pairs))
         for a, b in zip(found, expected):

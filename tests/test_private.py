@@ -36,6 +36,11 @@ def test_is_readable():
     assert _private.is_readable(one) and make_fx(lambda t: t * _private.is_readable(t))(one)(one) == 0
 
 
+def test_is_unrecorded():
+    one = torch.ones(1)
+    assert _private.is_unrecorded() and make_fx(lambda t: t * _private.is_unrecorded())(one)(one) == 0
+
+
 def test_in_forward_ad():
     with torch.autograd.forward_ad.dual_level():
         assert _private.in_forward_ad()

@@ -25,10 +25,10 @@ from keyedbatch._sharing import MADE_IN_COMPILED_CODE, Convert, link_to, locked
 _ONE_ITEM = "this column repeats an item of a container of batch size (); write through that one, or to a clone()"
 
 
-def numbers_of(column: list[Any], size: Shape, device: torch.device | None = None) -> Tensor:
+def numbers_of(column: list[Any], size: Shape) -> Tensor:
     if not (isinstance(column, Column) and is_eager()):
-        return row_numbers(size, device=device)
-    column._numbers = cached_numbers(column._numbers, size, device)
+        return row_numbers(size, device=torch.device("cpu"))
+    column._numbers = cached_numbers(column._numbers, size, None)
     return column._numbers
 
 
@@ -129,14 +129,12 @@ def select(column: list[Any], size: Shape, index: int | slice, dim: int = 0) -> 
 
 
 def plan_write(column: Column, size: Shape, index: Any, items: list[Any]) -> ItemWrite:
-    """Check `column[index] = items`, for an index that is known to suit `size`, and a flat list of its items."""
+    """Check `column[index] = items`, for a flat list of items. The index is on the host, and suits `size`."""
     check_row(column, size[0], size)
     if is_whole(index):
         index = slice(None)
     if not isinstance(index, (int, slice)) or isinstance(index, bool):
-        picks = index if isinstance(index, tuple) else (index,)
-        picks = tuple([pick.cpu() if isinstance(pick, Tensor) else pick for pick in picks])
-        return ItemWrite(_segments(*_locate(column, size, getter(picks)(numbers_of(column, size))), items))
+        return ItemWrite(_segments(*_locate(column, size, getter(index)(numbers_of(column, size))), items))
     rows = range(len(column))
     places = rows[index] if isinstance(index, slice) else range(rows[index], rows[index] + 1)
     if len(size) == 1:

@@ -1,7 +1,6 @@
 """Casts, clones and `detach` of a whole tree. Each shares every leaf with its source, or none."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,10 +18,10 @@ from keyedbatch._core.node import N, Node, make, make_like, nodes_of, tensors_of
 from keyedbatch._core.structure import copy_nodes
 from keyedbatch._moves import Move
 from keyedbatch._private import clone_all, is_eager
-from keyedbatch._ragged.flat import Flat
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._ragged.sharing import OneRow
 from keyedbatch._sharing import link_to
+from keyedbatch._transfer import move_small, pin_small
 
 _MANY_LEAVES = 5  # From here, one call for all leaves costs less than one for each.
 
@@ -32,44 +31,68 @@ def _clone(tensor: Tensor) -> Tensor:
     return tensor.clone()
 
 
-def convert(node: N, fn: TensorFn, *, has_twins: bool = True) -> N:
+class _Once:
+    """Makes a tensor that is stored under two keys arrive as one. `done` may start with results made in bulk."""
+
+    __slots__ = ("done", "fn")
+
+    def __init__(
+        self, fn: TensorFn, tensors: Sequence[Tensor] = (), results: Mapping[int, Tensor] | None = None
+    ) -> None:
+        self.fn = fn
+        # Each original is kept alive beside its result, so that its id stays its own.
+        self.done = {id(tensors[at]): (tensors[at], new) for at, new in (results or {}).items()}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self.done:
+            new = self.fn(tensor)
+            self.done[id(tensor)] = tensor, tensor.clone() if new is tensor else new
+        return self.done[id(tensor)][1]
+
+
+def convert(node: N, fn: TensorFn, *, lengths: TensorFn | None = None) -> N:
     """A result that shares nothing, from a function that may return some tensors as they are.
 
-    Were those kept, a row written to the result would change some leaves of the source and not others.
+    Were those kept, a row written to the result would change some leaves of the source and not others. `lengths` is
+    for the lengths of each `Ragged`, if they are concerned.
     """
-    new = partial(_converted, fn, {}) if has_twins and not is_compiling() else fn
-    return map_values(node, new, objects=lambda leaf, ndim: map_held(leaf, fn, ndim=ndim))
+    return map_values(node, fn, objects=lambda leaf, ndim: map_held(leaf, fn, ndim=ndim), lengths=lengths)
 
 
-def _converted(fn: TensorFn, done: dict[int, tuple[Tensor, Tensor]], tensor: Tensor) -> Tensor:
-    """A tensor that is stored under two keys arrives as one. `done` keeps it alive, so that its id stays its own."""
-    if id(tensor) not in done:
-        new = fn(tensor)
-        done[id(tensor)] = tensor, tensor.clone() if new is tensor else new
-    return done[id(tensor)][1]
+def once(fn: TensorFn) -> TensorFn:
+    return fn if is_compiling() else _Once(fn)
 
 
 def move(node: N, how: Move) -> N:
     tensors = tensors_of(node)
     if not how.changes_any(tensors):
         return copy_nodes(node)
-    return convert(node, how, has_twins=not is_compiling() and len(set(map(id, tensors))) < len(tensors))
+    if how.device is None or is_compiling():
+        return convert(node, how if is_compiling() or len(set(map(id, tensors))) == len(tensors) else _Once(how))
+    device, blocks = how.device, not how.non_blocking
+    values, levels = _values_and_lengths(node, tensors)
+    dtypes = [how._dtype_for(tensor.dtype) for tensor in values] + [torch.long] * len(levels)
+    packs = how.format is None and len(dtypes) > 1
+    moved = move_small(values + levels, dtypes, device, non_blocking=not blocks) if packs else {}
+    moved_levels = {at - len(values): moved.pop(at) for at in range(len(values), len(dtypes)) if at in moved}
+    lengths = _Once(lambda level: level.to(device, non_blocking=not blocks), levels, moved_levels)
+    return convert(node, _Once(how, values, moved), lengths=lengths)
+
+
+def _values_and_lengths(node: Node, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """`tensors`, which are those of `node`, each once: the lengths of `Ragged` leaves, after all others."""
+    raggeds = [leaf for part in nodes_of(node) for leaf in dict.values(part) if isinstance(leaf, Ragged)]
+    levels = {id(level): level for ragged in raggeds for level in ragged.lengths}
+    return list({id(t): t for t in tensors if id(t) not in levels}.values()), list(levels.values())
 
 
 def pin(node: N) -> N:
-    if all([tensor.is_pinned() for tensor in tensors_of(node)]):
+    tensors = tensors_of(node)
+    if all([tensor.is_pinned() for tensor in tensors]):
         return copy_nodes(node)
-    result = convert(node, _pinned_copy)
-    for part in nodes_of(result):  # Unlike a cast, pinning also concerns lengths.
-        for leaf in dict.values(part):
-            if isinstance(leaf, Ragged):
-                flat = leaf._flat
-                leaf._store.replace(Flat(flat.values, [level.pin_memory() for level in flat.levels], flat.names))
-    return result
-
-
-def _pinned_copy(tensor: Tensor) -> Tensor:
-    return (tensor.clone() if tensor.is_pinned() else tensor).pin_memory()
+    tensors = list({id(tensor): tensor for tensor in tensors}.values())
+    pinned = _Once(lambda t: (t.clone() if t.is_pinned() else t).pin_memory(), tensors, pin_small(tensors))
+    return convert(node, pinned, lengths=pinned)
 
 
 def clone(node: N, *, memory_format: torch.memory_format | None = None) -> N:
@@ -78,8 +101,10 @@ def clone(node: N, *, memory_format: torch.memory_format | None = None) -> N:
         return map_values(node, copy, objects=lambda leaf, ndim: map_held(leaf, copy, ndim=ndim, own_items=True))
     tensors: list[Tensor] = []
     _list_unsubclassed(node, tensors)
-    in_bulk = len(tensors) >= _MANY_LEAVES and is_eager() and not foreach.needs_graph(tensors)
-    return _with_clones(node, iter(clone_all(tensors) if in_bulk else [tensor.clone() for tensor in tensors]), 0)
+    in_bulk = foreach.are_many(tensors, _MANY_LEAVES) and is_eager() and not foreach.needs_graph(tensors)
+    return _with_clones(
+        node, iter(foreach.by_kind(clone_all, [tensors]) if in_bulk else [tensor.clone() for tensor in tensors]), 0
+    )
 
 
 def _list_unsubclassed(node: Node, tensors: list[Tensor]) -> None:

@@ -38,12 +38,13 @@ def pointwise(
     node: N, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any], *, objects: ObjectsFn = pass_through
 ) -> N:
     """Run `fn(*args, **kwargs)` leaf by leaf. The result has the keys and class of `node`, the first container."""
+    if args and args[0] is node and foreach.may_pay(node) and is_eager():
+        result = foreach.run(node, fn, args, kwargs)
+        if isinstance(result, Node):
+            return result
+        fn = result
     if len(args) == 1 and not kwargs:
         return map_values(node, fn)
-    if len(node) >= foreach.MANY_KEYS and args and args[0] is node and is_eager():
-        result = foreach.run(node, fn, args, kwargs)
-        if result is not None:
-            return result
     if len(args) == 2 and not kwargs:
         swapped = args[0] is not node
         other = args[0] if swapped else args[1]

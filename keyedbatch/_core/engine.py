@@ -6,7 +6,7 @@ it tensors directly, and give it row numbers on behalf of columns and `Ragged` l
 - `shift`: the number of batch dimensions that the function adds;
 - `origin`: where the leading ones came from, so that names can follow;
 - `views`: whether it makes views, so that columns and `Ragged` leaves must be shared too;
-- `device`: where it needs its row numbers;
+- `device`: where its index is, if that is not on the host. It takes tensors on any device;
 - `depth`: how many containers will lie above the result.
 """
 
@@ -47,10 +47,18 @@ def copy_object(leaf: Any, ndim: int = 0) -> Any:
     return leaf.__copy__() if isinstance(leaf, Column) else leaf
 
 
-def map_values(node: N, fn: TensorFn, *, objects: Callable[[Any, int], Any] = copy_object, depth: int = 0) -> N:
+def map_values(
+    node: N,
+    fn: TensorFn,
+    *,
+    objects: Callable[[Any, int], Any] = copy_object,
+    lengths: TensorFn | None = None,
+    depth: int = 0,
+) -> N:
     """Apply a function that keeps shapes to every tensor. The result shares no leaf with `node`.
 
-    `objects` gets each column and constant, with its container's number of batch dimensions.
+    `objects` gets each column and constant, with its container's number of batch dimensions. `lengths` gets those of
+    each `Ragged`, which otherwise follow its values.
     """
     entries: dict[str, Any] = {}
     try:
@@ -59,9 +67,9 @@ def map_values(node: N, fn: TensorFn, *, objects: Callable[[Any, int], Any] = co
                 new = fn(value)
                 entries[key] = value.clone() if new is value else new  # As for `+b`, or dropout in eval mode.
             elif isinstance(value, Node):
-                entries[key] = map_values(value, fn, objects=objects, depth=depth + 1)
+                entries[key] = map_values(value, fn, objects=objects, lengths=lengths, depth=depth + 1)
             elif isinstance(value, Ragged):
-                entries[key] = value._map(lambda values: _new(fn, values))
+                entries[key] = value._map(lambda values: _new(fn, values), lengths=lengths)
             else:
                 entries[key] = objects(value, node._ndim)
     except Exception as error:
@@ -125,7 +133,7 @@ def map_rows(
                 )
             else:
                 has_objects = True
-                entries[key] = move_rows(value, node.batch_size, fn, views=views, pick=pick, device=device)
+                entries[key] = move_rows(value, node.batch_size, fn, views=views, pick=pick)
     except Exception as error:
         raise locate(error, key) from error.__cause__
     size, names = node._size, node._names
@@ -148,16 +156,15 @@ def move_rows(
     *,
     views: bool = False,
     pick: int | slice | None = None,
-    device: torch.device | None = None,
 ) -> Any:
     """Move the rows of a value that is not a tensor as `fn` moves a tensor's. A view of one row is a `Link`."""
     if isinstance(value, Ragged):
-        return value._moved(fn, batch_dims=len(size), views=views, device=device)
+        return value._moved(fn, batch_dims=len(size), views=views, device=None if views else value.device)
     if not isinstance(value, list):
         return value
     if isinstance(pick, (int, slice)):
         return column_rows.select(value, size, pick)
-    rows = fn(column_rows.numbers_of(value, size, device))
+    rows = fn(column_rows.numbers_of(value, size))
     return column_rows.view(value, size, rows) if views else column_rows.take(value, size, rows)
 
 

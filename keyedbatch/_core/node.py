@@ -12,7 +12,6 @@ from keyedbatch._core.held import held_tensors
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Dim, Names, Shape, as_names, resolve_dim
 from keyedbatch._rules.errors import listed, missing_key, show
-from keyedbatch._rules.indices import as_index_tensor
 from keyedbatch._rules.keys import Path
 from keyedbatch._sharing import Link
 
@@ -99,10 +98,6 @@ class Node(dict[str, Any]):
         """The device that all tensors are on, or None if there is no such device."""
         devices = [tensor.device for tensor in tensors_of(self)]
         return devices[0] if devices and devices.count(devices[0]) == len(devices) else None
-
-    def _index(self, index: Any) -> Tensor:
-        """An index as a tensor. One made from a list or an array goes to our device."""
-        return as_index_tensor(index) if isinstance(index, Tensor) else as_index_tensor(index).to(self.device)
 
     def _dim(self, dim: Dim, added: int = 0) -> int:
         """The position of a batch dimension, among `added` more than we have."""
@@ -197,6 +192,21 @@ def data_of(node: Node) -> list[Tensor]:
         elif isinstance(value, Ragged):
             tensors.append(value.values)
     return tensors
+
+
+def first_device(node: Node) -> torch.device | None:
+    """The device of the first tensor or `Ragged`, if there is one. Unlike `device`, this does not read every leaf."""
+    for value in dict.values(node):
+        if isinstance(value, (Tensor, Ragged)):
+            return value.device
+        device = first_device(value) if isinstance(value, Node) else None
+        if device is not None:
+            return device
+    return None
+
+
+def has_columns(node: Node) -> bool:
+    return any([isinstance(v, list) or (isinstance(v, Node) and has_columns(v)) for v in dict.values(node)])
 
 
 def find(node: Node, path: Path) -> Node | None:

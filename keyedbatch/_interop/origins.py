@@ -67,6 +67,7 @@ class RaggedContext(tuple[str | None, ...]):
     """The names of a `Ragged`, which are its structure, and the way back to its rows."""
 
     tensors: "list[weakref.ref[Tensor]]"  # Its values and lengths.
+    total: int
     version: int | None  # That of its values.
     source: "weakref.ref[Any]"  # Its store.
     place: dict[str, Any] | None  # For a view, all else that its `Place` was made of.
@@ -76,16 +77,21 @@ class RaggedContext(tuple[str | None, ...]):
         context = cls(names)
         context.tensors = [weakref.ref(tensor) for tensor in (flat.values, *flat.levels)]
         context.version, context.source = version_of(flat.values), weakref.ref(ragged._store)
+        context.total = flat.values.shape[0]
         context.place = None if ragged._view is None else ragged._view.place.options()
         return context
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return tuple, (tuple(self),)
 
+    def has_lengths(self, values: Tensor, levels: Sequence[Tensor]) -> bool:
+        """Whether these are the lengths that were flattened, and as many values."""
+        pairs = zip([reference() for reference in self.tensors[1:]], levels)
+        return is_eager() and values.shape[:1] == (self.total,) and all([is_alias(old, new) for old, new in pairs])
+
     def is_on(self, values: Tensor, levels: Sequence[Tensor]) -> bool:
         """Whether these are the memory that was flattened."""
-        pairs = list(zip([reference() for reference in self.tensors], (values, *levels)))
-        return is_eager() and all([is_alias(old, new) for old, new in pairs])
+        return self.has_lengths(values, levels) and is_alias(self.tensors[0](), values)
 
     def view_for(self, values: Tensor) -> Ragged | None:
         """The rows that were flattened, on `values`, which `is_on` has passed. None if their store has gone."""

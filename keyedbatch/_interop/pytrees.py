@@ -18,6 +18,7 @@ from keyedbatch._private import is_eager, pytree
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Names, Shape, as_names
 from keyedbatch._rules.errors import locate
+from keyedbatch._transfer import all_true
 
 
 class Context(NamedTuple):
@@ -231,8 +232,9 @@ def _unflatten_ragged(children: Any, names: Any) -> Ragged:
         # Lengths are pytree leaves, so that they can be inputs of a graph. A function of leaves must not alter them.
         intact = all([level.dtype is torch.long and level.ndim > 0 for level in levels]) and values.ndim > 0
         intact = intact and sum([level.ndim for level in levels]) + 1 == len(names)
-        if intact and is_eager() and all(type(level) is Tensor and level.is_cpu for level in levels):
-            intact = all(level.sum().item() == below.shape[0] for level, below in zip(levels, [*levels[1:], values]))
+        known = isinstance(names, RaggedContext) and names.has_lengths(values, levels)  # This spares a device a wait.
+        if intact and is_eager() and not known and all(type(level) is Tensor and not level.is_meta for level in levels):
+            intact = all_true([level.sum() == below.shape[0] for level, below in zip(levels, [*levels[1:], values])])
         if not intact:
             raise ValueError(
                 "a pytree transform altered the lengths of a Ragged; use apply(), or pass padded() to vmap"

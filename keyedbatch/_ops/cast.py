@@ -56,7 +56,8 @@ class Cast(Casts, Apply):
 
     def record_stream(self, stream: torch.Stream) -> Self:
         """Mark the tensors on the stream's device as in use by it."""
-        for tensor in tensors_of(self):
+        raggeds = [leaf for _, leaf in leaves_of(self) if isinstance(leaf, Ragged)]
+        for tensor in tensors_of(self) + [tensor for ragged in raggeds for tensor in ragged._hidden_tensors()]:
             if tensor.device == stream.device:
                 tensor.record_stream(stream)
         return self
@@ -71,7 +72,7 @@ class Cast(Casts, Apply):
 
         if all([tensor.is_contiguous(memory_format=format_of(tensor)) for tensor in tensors_of(self)]):
             return copy_nodes(self)
-        return casts.convert(self, lambda tensor: tensor.clone(memory_format=format_of(tensor)))
+        return casts.convert(self, casts.once(lambda tensor: tensor.clone(memory_format=format_of(tensor))))
 
     def clone(self, *, memory_format: torch.memory_format | None = None) -> Self:
         """Copy all tensors and columns, with the lists, dicts and arrays that a column's items are made of."""

@@ -11,12 +11,12 @@ from keyedbatch._core.node import Node, data_of, nodes_of
 from keyedbatch._core.operands import expand
 from keyedbatch._core.pairs import zip_rows
 from keyedbatch._core.structure import check_keys_can_change
-from keyedbatch._core.take import flat_rows, row_taker
+from keyedbatch._core.take import Copies, flat_rows, row_taker
 from keyedbatch._ops.index import Index
 from keyedbatch._private import is_readable
 from keyedbatch._rules.dims import Dim, Shape, broadcast, widen
 from keyedbatch._rules.dtypes import take_any_dtype
-from keyedbatch._rules.indices import in_range, row_numbers
+from keyedbatch._rules.indices import as_index_tensor, in_range, row_numbers
 from keyedbatch._writes.rows import write_out
 
 _FEW_ELEMENTS = 2048
@@ -54,10 +54,11 @@ class Gather(Index):
         >>> picked["x"].tolist(), picked["obs"].shape
         ([[2], [3]], torch.Size([2, 1, 5]))
         """
-        position, index = self._dim(dim), self._index(index)
+        position, index = self._dim(dim), as_index_tensor(index)
         size = self._check_index(position, index)
 
-        taker = _gatherer(index, position, size)
+        copies = Copies([index], lambda: self._check_range(index, position))
+        taker = _gatherer(copies, position, size)
         if inplace:
             self._check_range(index, position)
         if not inplace:
@@ -77,19 +78,15 @@ class Gather(Index):
         return self
 
     def _swap_leaves(self, fn: TensorFn, index: Tensor) -> None:
-        if any([t.device != index.device or t.layout is not torch.strided for t in data_of(self)]):
-            raise ValueError(f"gathering in place needs dense tensors on {index.device}, like the index; move them")
+        if any([t.is_meta != index.is_meta or t.layout is not torch.strided for t in data_of(self)]):
+            raise ValueError("gathering in place needs dense tensors with values; convert them")
         # Everything that can be refused, or that reads the old batch size, comes before the first swap.
         nodes = nodes_of(self)
         for node in nodes:
             check_keys_can_change(node)
         sizes = [None if node._size is None else fn(stand_in(node._size, index.device)).shape for node in nodes]
         others = [
-            {
-                k: move_rows(v, node.batch_size, fn, device=index.device)
-                for k, v in dict.items(node)
-                if not isinstance(v, (Tensor, Node))
-            }
+            {k: move_rows(v, node.batch_size, fn) for k, v in dict.items(node) if not isinstance(v, (Tensor, Node))}
             for node in nodes
         ]
         for node, size, entries in zip(nodes, sizes, others):
@@ -106,7 +103,7 @@ class Gather(Index):
         >>> b.take_along_dim(b["score"].argsort(), 0)["id"]
         ['b', 'c', 'a']
         """
-        indices = self._index(indices)
+        indices = as_index_tensor(indices)
         if dim is None:
             flat: Self = self.flatten()  # type: ignore[attr-defined]
             return flat.gather(0, indices.reshape(-1))
@@ -129,13 +126,13 @@ class Gather(Index):
         >>> b.scatter(0, torch.tensor([2]), BatchedDict(x=[7], id=["z"])).to_dict()
         {'x': tensor([0, 0, 7]), 'id': ['a', 'b', 'z']}
         """
-        position, index = self._dim(dim), self._index(index)
+        position, index = self._dim(dim), as_index_tensor(index)
         size = self._check_index(position, index)
         self._check_range(index, position)
         if not isinstance(src, dict):
             chosen = index.new_zeros(size, dtype=torch.bool).scatter(position, index, True)
             return self.masked_fill(widen(chosen, self._ndim, len(size)), src)
-        ndim = index.ndim
+        ndim, copies = index.ndim, Copies([index])
 
         def fn(pair: list[Tensor]) -> Tensor:
             target, source = pair
@@ -143,16 +140,17 @@ class Gather(Index):
                 raise ValueError(
                     f"expected rows of shape {tuple(target.shape[ndim:])}, found {tuple(source.shape[ndim:])}"
                 )
-            return target.scatter(position, _over_features(index, target), source)
+            return target.scatter(position, _over_features(copies.beside(target)[0], target), source)
 
         return zip_rows([self, src], fn, device=index.device)  # type: ignore[return-value, type-var]
 
 
-def _gatherer(index: Tensor, dim: int, size: Shape) -> TensorFn:
+def _gatherer(copies: Copies, dim: int, size: Shape) -> TensorFn:
     """`torch.gather` copies element by element, which suits narrow leaves. Wide ones are copied row by row."""
+    index = copies.tensors[0]
 
     def by_element(leaf: Tensor) -> Tensor:
-        return leaf.gather(dim, _over_features(index, leaf))
+        return leaf.gather(dim, _over_features(copies.beside(leaf)[0], leaf))
 
     if not is_readable(index):
         return by_element
@@ -161,6 +159,8 @@ def _gatherer(index: Tensor, dim: int, size: Shape) -> TensorFn:
     by_row: list[TensorFn] = []
 
     def gather(leaf: Tensor) -> Tensor:
+        if not leaf.is_cpu:
+            return by_element(leaf)
         shape = leaf.shape
         wide = expanded.get(shape)
         if wide is None and (len(shape) == ndim or math.prod(shape[ndim:]) <= narrow):
@@ -168,7 +168,7 @@ def _gatherer(index: Tensor, dim: int, size: Shape) -> TensorFn:
         if wide is not None:
             return leaf.gather(dim, wide)
         if not by_row:
-            by_row.append(row_taker(index if ndim == 1 else _gathered_rows(index, dim, size), ndim, by_element))
+            by_row.append(row_taker(index if ndim == 1 else _gathered_rows(index, dim, size), ndim, lambda: by_element))
         return by_row[0](leaf)
 
     return gather
@@ -181,8 +181,12 @@ def _gathered_rows(index: Tensor, dim: int, size: Shape) -> Tensor:
         and index.shape[:dim] == size[:dim]
         and index.shape[dim + 1 :] == size[dim + 1 :]
     ):
-        return row_numbers(size).gather(dim, index)  # Fewer calls, but it numbers the rows left out, too.
+        # Fewer calls, but it numbers the rows left out, too.
+        return row_numbers(size, device=index.device).gather(dim, index)
     if not in_range(index, size[dim]):
         raise IndexError("an index is out of range")
-    steps = [index if d == dim else widen(torch.arange(n), len(size) - d, 1) for d, n in enumerate(index.shape)]
+    steps = [
+        index if d == dim else widen(torch.arange(n, device=index.device), len(size) - d, 1)
+        for d, n in enumerate(index.shape)
+    ]
     return flat_rows(steps, size)

@@ -1,7 +1,8 @@
 """Reading and writing rows."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, NoReturn, overload
 
@@ -12,13 +13,13 @@ from typing_extensions import Self
 
 from keyedbatch._columns.items import same
 from keyedbatch._core.elementwise import pass_through, pointwise
-from keyedbatch._core.engine import map_rows
-from keyedbatch._core.node import SHAPED, Node, holder, no_batch
+from keyedbatch._core.engine import TensorFn, map_rows
+from keyedbatch._core.node import SHAPED, Node, first_device, has_columns, holder, no_batch
 from keyedbatch._core.operands import align
 from keyedbatch._core.pairs import draw_items, zip_rows
-from keyedbatch._core.take import flat_rows, row_taker
+from keyedbatch._core.take import Copies, flat_rows, indexer, row_taker
 from keyedbatch._ops.access import Access
-from keyedbatch._private import is_readable
+from keyedbatch._private import is_eager, is_readable
 from keyedbatch._rules import temporaries
 from keyedbatch._rules.dims import Dim, as_int, widen
 from keyedbatch._rules.dtypes import NUMBERS, cast, fill_value
@@ -33,16 +34,20 @@ from keyedbatch._rules.indices import (
     resolve_index,
 )
 from keyedbatch._rules.keys import as_path, is_key
+from keyedbatch._transfer import CPU, move_all
+from keyedbatch._writes.maths import pointwise_in_place
 from keyedbatch._writes.rows import write_rows
 
 _ALL = slice(None)
 
 
 def as_mask(mask: Any, node: Node) -> Tensor:
-    tensor = mask if isinstance(mask, Tensor) else node._index(mask)
+    """A mask of bools where the leaves of `node` are. Comparing a column gives one on the host."""
+    tensor = mask if isinstance(mask, Tensor) else as_index_tensor(mask)
     if tensor.dtype is not torch.bool:
         raise ValueError(f"expected a mask of bools, found {tensor.dtype}; convert it with bool()")
-    return tensor
+    device = first_device(node) if tensor.is_cpu else None
+    return tensor if device is None or device.type == "cpu" else move_all([tensor], device)[0]
 
 
 class Index(Access):
@@ -77,7 +82,7 @@ class Index(Access):
                     return self._masked(index)
                 if index.dtype is torch.long and index.ndim == 1:
                     try:
-                        return map_rows(self, row_taker(index, 1, itemgetter(index)))
+                        return map_rows(self, row_taker(index, 1, partial(self._indexer, (index,))))
                     except (IndexError, RuntimeError):  # A negative index, or an error that is worded better below.
                         pass
         elif is_key(index):
@@ -88,13 +93,16 @@ class Index(Access):
     def _masked(self, mask: Tensor) -> Self:
         ndim = mask.ndim
         check_mask(mask, self.batch_size[:ndim])
-        if ndim == 1:
-            rows = mask.nonzero().view(-1)
-            return map_rows(self, row_taker(rows, 1, itemgetter(rows)))
-        taker = row_taker(mask.reshape(-1).nonzero().view(-1), ndim, itemgetter(mask))
-        return map_rows(self, taker, shift=1 - ndim, origin=(None,))
+        rows = (mask if ndim == 1 else mask.reshape(-1)).nonzero().view(-1)
+        taker = row_taker(rows, ndim, lambda: self._indexer((rows,) if ndim == 1 else mask.nonzero().unbind(1)))
+        return map_rows(self, taker) if ndim == 1 else map_rows(self, taker, shift=1 - ndim, origin=(None,))
+
+    def _indexer(self, items: tuple[Any, ...]) -> TensorFn:
+        return indexer(items, lambda: self.batch_size)
 
     def _resolve(self, index: Any) -> tuple[tuple[Any, ...], Any]:
+        if device_of(index) is not None and is_eager():
+            index = self._read_where_needed(index if isinstance(index, tuple) else (index,))
         try:
             return resolve_index(index, self.batch_size)
         except IndexError as error:
@@ -102,15 +110,28 @@ class Index(Access):
                 raise no_batch(self) from None
             raise
 
+    def _read_where_needed(self, items: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Bring the parts of an index that the host will read anyway to the host, in one wait.
+
+        Those are scalars, and masks if there is a column, which would otherwise wait again for the rows that they pick.
+        """
+        slots = [
+            slot
+            for slot, item in enumerate(items)
+            if isinstance(item, Tensor) and (item.ndim == 0 or (item.dtype is torch.bool and has_columns(self)))
+        ]
+        moved = dict(zip(slots, move_all([items[slot] for slot in slots], CPU)))
+        return tuple([moved.get(slot, item) for slot, item in enumerate(items)])
+
     def _indexed(self, index: Any) -> Self:
         items, origin = self._resolve(index)
         tensors = [item for item in items if isinstance(item, Tensor)]
-        fn: Any = getter(items)
+        fn = getter(items) if makes_views(items) else self._indexer(items)
         if 0 < len(tensors) == len(items) <= self._ndim:
             size = self.batch_size
             if all([is_readable(item) and item.ndim > 0 and in_range(item, n) for item, n in zip(items, size)]):
                 try:
-                    fn = row_taker(flat_rows(items, size), len(items), fn)
+                    fn = row_taker(flat_rows(items, size), len(items), partial(self._indexer, items))
                 except RuntimeError:
                     raise IndexError(f"index shapes {[tuple(item.shape) for item in items]} do not broadcast") from None
         shift = len(origin) - self._ndim
@@ -139,23 +160,33 @@ class Index(Access):
             ):
                 raise temporaries.lost_key(index)
             self._set(index, value)
+        elif kind is Tensor and index.dtype is torch.bool and not index.is_cpu and _is_number(value):
+            self._fill_by_mask(index, value)
         else:
             items, _ = self._resolve(index)
             lone = len(items) == 1 and isinstance(items[0], Tensor) and items[0].dtype is torch.long
             write_rows(self, items[0] if lone else items, value)
+
+    def _fill_by_mask(self, mask: Tensor, number: Any) -> None:
+        """Finding the rows of a mask would wait for its device. A fill has no need to."""
+        check_mask(mask, self.batch_size[: mask.ndim])
+        fill = _filler(number)
+        fill_ = _filler(number, Tensor.masked_fill_)
+        pointwise_in_place(self, fill, fill_, (self, widen(mask, self._ndim, mask.ndim)), {})
 
     def __getitems__(self, indices: Any) -> NoReturn:
         raise TypeError("len() of a BatchedDict counts its keys, so it is not a Dataset; give DataLoader b.rows()")
 
     def index_select(self, dim: Dim, index: Tensor) -> Self:
         """The rows at `index` along `dim`."""
-        position, index = self._dim(dim), self._index(index)
+        position, index = self._dim(dim), as_index_tensor(index)
         if index.ndim > 1 or index.dtype is torch.bool:
             raise IndexError(
                 f"expected a 1-D index of integers, found {index.dtype} {tuple(index.shape)}; use b[index]"
             )
         self._check_range(index, position)
-        return map_rows(self, lambda t: t.index_select(position, index), device=index.device)
+        copies = Copies([index])
+        return map_rows(self, lambda t: t.index_select(position, copies.beside(t)[0]), device=index.device)
 
     def _check_range(self, index: Tensor, dim: int) -> None:
         length = self.batch_size[dim]
@@ -186,12 +217,7 @@ class Index(Access):
         tensor([[0., 0.],
                 [1., 1.]])
         """
-
-        def fill(tensor: Tensor, rows: Tensor) -> Tensor:
-            number = cast(value, tensor.dtype) if isinstance(value, Tensor) else fill_value(value, tensor.dtype)
-            return tensor.masked_fill(rows, number)
-
-        return pointwise(self, fill, (self, mask if isinstance(mask, Node) else as_mask(mask, self)), {})
+        return pointwise(self, _filler(value), (self, mask if isinstance(mask, Node) else as_mask(mask, self)), {})
 
     def where(self, condition: Any, other: Any) -> Self:
         """Our rows where `condition` is True, and those of `other`, a container or a number, elsewhere.
@@ -205,24 +231,45 @@ class Index(Access):
         return where(condition, self, other)  # type: ignore[no-any-return]
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, NUMBERS) or (isinstance(value, Tensor) and value.ndim == 0)
+
+
+def _filler(value: Any, fill: Callable[..., Tensor] = Tensor.masked_fill) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function that fills a tensor where a mask is True, if its dtype can hold `value`."""
+    by_dtype: dict[torch.dtype, Any] = {}
+
+    def fill_one(tensor: Tensor, mask: Tensor) -> Tensor:
+        dtype = tensor.dtype
+        if dtype not in by_dtype:
+            by_dtype[dtype] = cast(value, dtype) if isinstance(value, Tensor) else fill_value(value, dtype)
+        number = by_dtype[dtype]
+        if isinstance(number, Tensor) and not number.is_cpu:  # `masked_fill` would read it on the host.
+            result = torch.where(mask, number, tensor)
+            return result if fill is Tensor.masked_fill else tensor.copy_(result)
+        return fill(tensor, mask, number)
+
+    return fill_one
+
+
 def where(condition: Any, input: Any, other: Any) -> Any:
     lead = next(operand for operand in (input, other, condition) if isinstance(operand, Node))
     condition = condition if isinstance(condition, Node) else as_mask(condition, lead)
     if isinstance(condition, Tensor) and isinstance(input, Node) and isinstance(other, Node):
         first, second, rows = align([input, other, condition])
-        device = None if rows.ndim == 0 else rows.device
-
-        by_rank: dict[int, Tensor] = {}
+        copies = Copies([rows])
+        by_rank: dict[tuple[int, torch.device], Tensor] = {}
 
         def choose(pair: Any) -> Tensor:
             a, b = pair
             if not isinstance(b, Tensor) or a.shape != b.shape:
                 raise ValueError(f"expected shape {tuple(a.shape)} in both operands, found {tuple(b.shape)}")
-            if a.ndim not in by_rank:
-                by_rank[a.ndim] = widen(rows, a.ndim, rows.ndim)
-            return torch.where(by_rank[a.ndim], a, b)
+            kind = a.ndim, a.device
+            if kind not in by_rank:
+                by_rank[kind] = widen(copies.beside(a)[0], a.ndim, rows.ndim)
+            return torch.where(by_rank[kind], a, b)
 
-        return zip_rows([first, second], choose, device=device)
+        return zip_rows([first, second], choose, device=rows.device)
 
     def select(a: Any, b: Any, mask: Tensor) -> Tensor:
         # A number takes the leaf's dtype if it fits, so that masks and ids stay what they are.

@@ -1,6 +1,7 @@
 """Pointwise maths on containers, and comparing them as wholes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,17 @@ from typing_extensions import Self
 from keyedbatch._columns.items import same
 from keyedbatch._columns.nesting import items_of
 from keyedbatch._core.elementwise import ObjectsFn, pass_through, pointwise
-from keyedbatch._core.node import SHAPED, Node, data_of
+from keyedbatch._core.node import SHAPED, Node, data_of, first_device
 from keyedbatch._core.pairs import describe
 from keyedbatch._core.values import as_leaf
 from keyedbatch._pointwise import Function, Pointwise
 from keyedbatch._private import name_of
+from keyedbatch._ragged.flat import Flat
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dtypes import NUMBERS, is_inexact
 from keyedbatch._rules.errors import show
 from keyedbatch._rules.keys import Path
+from keyedbatch._transfer import all_true
 from keyedbatch._writes.maths import pointwise_in_place
 from keyedbatch._writes.rows import write_out
 
@@ -27,7 +30,7 @@ from keyedbatch._writes.rows import write_out
 Compare = Callable[[Tensor, Tensor], str | None]
 
 
-def _difference(ours: Any, theirs: Any, compare: Compare, path: Path = ()) -> str | None:
+def _difference(ours: Any, theirs: Any, compare: Compare, compare_lengths: Compare, path: Path = ()) -> str | None:
     """Describe the first difference between two containers, or between two of their values."""
     found: str | None
     if isinstance(ours, Node) and isinstance(theirs, Mapping):
@@ -43,19 +46,49 @@ def _difference(ours: Any, theirs: Any, compare: Compare, path: Path = ()) -> st
                         other = as_leaf(other)
                     except ValueError:  # Such as uneven lists, which equal no tensor.
                         other = None
-                found = _difference(value, other, compare, (*path, key))
+                found = _difference(value, other, compare, compare_lengths, (*path, key))
                 if found is not None:
                     return found
             return None
     elif isinstance(ours, Tensor) and isinstance(theirs, Tensor):
         found = compare(ours, theirs)
     elif isinstance(ours, Ragged) and isinstance(theirs, Ragged):
-        found = compare(ours.values, theirs.values) if ours._flat.nests_like(theirs._flat) else "the lengths differ"
+        found = _ragged_difference(ours._flat, theirs._flat, compare, compare_lengths)
     elif isinstance(ours, SHAPED) or isinstance(theirs, SHAPED):
         found = f"one is {describe(ours)} and the other {describe(theirs)}"
     else:
         found = None if same(ours, theirs) else f"{ours!r:.80} and {theirs!r:.80} differ"
     return f"key {show(path)}: {found}" if found is not None and path else found
+
+
+def _ragged_difference(ours: Flat, theirs: Flat, compare: Compare, compare_lengths: Compare) -> str | None:
+    """It makes no difference how many levels count as batch dimensions."""
+    batch_dims = min(ours.batch_dims, theirs.batch_dims)
+    a, b = ours.lowered(batch_dims).levels, theirs.lowered(batch_dims).levels
+    if len(a) != len(b) or any([compare_lengths(*pair) is not None for pair in zip(a, b)]):
+        return "the lengths differ"
+    return compare(ours.values, theirs.values)
+
+
+def _agree(ours: Node, theirs: Any, close: Callable[[Tensor, Tensor], Tensor] | None = None) -> bool:
+    """Whether two containers are equal, or have `close` elements. A device is asked once, about all its tensors."""
+    flags: list[Tensor] = []
+
+    def compare(a: Tensor, b: Tensor, *, exact: bool = close is None) -> str | None:
+        if a is b and exact:  # As for the items of any dict, even if they hold NaN.
+            return None
+        if a.shape != b.shape:
+            return ""
+        if a.is_cpu and exact:
+            return None if torch.equal(a, b.cpu()) else ""
+        flags.append((torch.eq if exact or close is None else close)(a, b.to(a.device)).all())
+        return None
+
+    return _difference(ours, theirs, compare, partial(compare, exact=True)) is None and all_true(flags)
+
+
+def _unequal(a: Tensor, b: Tensor) -> str | None:
+    return None if torch.equal(a, b.to(a.device)) else ""
 
 
 def assert_close(actual: Mapping[str, Any], expected: Mapping[str, Any], **options: Any) -> None:
@@ -76,7 +109,7 @@ def assert_close(actual: Mapping[str, Any], expected: Mapping[str, Any], **optio
             return str(error)
         return None
 
-    found = _difference(*((expected, actual) if swapped else (actual, expected)), compare)
+    found = _difference(*((expected, actual) if swapped else (actual, expected)), compare, _unequal)
     if found is not None:
         raise AssertionError(found)
 
@@ -86,7 +119,7 @@ def _equal_items(node: Node, group: Sequence[Any]) -> Any:
     if len(group) != 2 or any([isinstance(value, SHAPED) for value in group]):
         return pass_through(node, group)
     size = node.batch_size
-    device = next((leaf.device for leaf in dict.values(node) if isinstance(leaf, (Tensor, Ragged))), None)
+    device = first_device(node)
     if not any([isinstance(value, list) for value in group]):
         return torch.full(size, same(*group), device=device)
     matches = [same(a, b) for a, b in zip(items_of(group[0], size), items_of(group[1], size))]
@@ -139,7 +172,7 @@ class Maths(Pointwise, Node):
 
     def equal(self, other: Mapping[str, Any]) -> bool:
         """The same as `==`."""
-        return _difference(self, other, lambda a, b: None if a is b or torch.equal(a, b.to(a.device)) else "") is None
+        return _agree(self, other)
 
     def allclose(
         self, other: Mapping[str, Any], rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
@@ -153,12 +186,8 @@ class Maths(Pointwise, Node):
         if not isinstance(other, Mapping):
             raise TypeError("allclose compares two containers; use isclose(other).all() for a tensor")
 
-        def compare(a: Tensor, b: Tensor) -> str | None:
+        def are_close(a: Tensor, b: Tensor) -> Tensor:
             dtype = torch.promote_types(a.dtype, b.dtype)
-            return (
-                None
-                if a.shape == b.shape and a.to(dtype).allclose(b.to(a.device, dtype), rtol, atol, equal_nan)
-                else ""
-            )
+            return a.to(dtype).isclose(b.to(dtype), rtol, atol, equal_nan)
 
-        return _difference(self, other, compare) is None
+        return _agree(self, other, are_close)

@@ -16,6 +16,7 @@ from keyedbatch._pointwise import named
 from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._rules.dims import Dims, Shape
 from keyedbatch._rules.errors import locate
+from keyedbatch._transfer import all_true
 
 T_co = TypeVar("T_co", covariant=True)
 T = TypeVar("T")
@@ -169,12 +170,12 @@ class Reduce(Shapes):
         (False, tensor([ True, False]))
         """
         if dim is None and not (reduce or keepdim):
-            return all(map(torch.all, data_of(self)))
+            return all_true(tensor.all() for tensor in data_of(self))
         return self._reduce(torch.all, dim, keepdim, reduce, {})
 
     @_typed_test
     def any(self, dim: Dims | None = None, keepdim: bool = False, *, reduce: bool = False) -> Any:
         """Whether any element is true: one bool, or over a batch `dim`, or with `reduce=True` as a tensor."""
         if dim is None and not (reduce or keepdim):
-            return any(map(torch.any, data_of(self)))
+            return not all_true(tensor.any().logical_not() for tensor in data_of(self))
         return self._reduce(torch.any, dim, keepdim, reduce, {})

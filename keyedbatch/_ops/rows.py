@@ -1,6 +1,7 @@
 """A container as a dataset of rows, and as minibatches."""
 
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from functools import partial
 from typing import Any, Generic, SupportsIndex, TypeVar, overload
 
 import numpy as np
@@ -9,10 +10,14 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from typing_extensions import Self
 
+from keyedbatch._core.engine import TensorFn, map_rows
 from keyedbatch._core.node import leaves_of
+from keyedbatch._core.take import Copies, row_taker
 from keyedbatch._ops.index import Index
+from keyedbatch._private import is_readable
 from keyedbatch._ragged.parse import Nest
 from keyedbatch._rules.dims import as_int
+from keyedbatch._transfer import CPU
 
 B = TypeVar("B", bound=Index)
 
@@ -170,5 +175,17 @@ class Batches(Index):
         starts = range(0, rows - rows % n if drop_last else rows, n)
         if not shuffle:
             return (self[start : start + n] for start in starts)
-        order = torch.randperm(rows, generator=generator, device=None if generator is None else generator.device)
-        return (self[order[start : start + n]] for start in starts)
+        order = torch.randperm(rows, generator=generator, device=CPU if generator is None else generator.device)
+        return self._in_order(Copies([order]), starts, n)
+
+    def _in_order(self, order: Copies, starts: range, n: int) -> Iterator[Self]:
+        """The order goes to each device once, for all minibatches."""
+        for start in starts:
+            part = slice(start, start + n)
+            rows = order.tensors[0][part]
+            general = partial(_taking, order, part)
+            yield map_rows(self, row_taker(rows, 1, general) if is_readable(rows) else general(), device=rows.device)
+
+
+def _taking(order: Copies, part: slice) -> TensorFn:
+    return lambda leaf: leaf[order.beside(leaf)[0][part]]

@@ -13,7 +13,9 @@ from keyedbatch._core.node import Node, no_batch
 from keyedbatch._core.operands import expand
 from keyedbatch._core.reshaping import reshape_rows
 from keyedbatch._core.structure import copy_nodes
+from keyedbatch._core.take import Copies
 from keyedbatch._rules.dims import Dim, Dims, as_int, reshaped_origin, resolve_shape, spread
+from keyedbatch._rules.indices import as_index_tensor
 
 
 class Shapes(Node):
@@ -167,13 +169,14 @@ class Shapes(Node):
         if not isinstance(repeats, (Tensor, list, tuple)):
             count = as_int(repeats)
             return map_rows(self, lambda t: t.repeat_interleave(count, position, output_size=output_size))
-        counts = self._index(repeats)
+        counts = as_index_tensor(repeats)
         try:
             rows = torch.arange(self.batch_size[position], device=counts.device)
             rows = rows.repeat_interleave(counts, output_size=output_size)
         except RuntimeError as error:
             raise ValueError(f"expected a non-negative count for each row of dim {position}: {error}") from None
-        return map_rows(self, lambda t: t.index_select(position, rows), device=rows.device)
+        copies = Copies([rows])
+        return map_rows(self, lambda t: t.index_select(position, copies.beside(t)[0]), device=rows.device)
 
     def flip(self, *which: Dims, dims: Dims | None = None) -> Self:
         """Reverse the rows along these batch dimensions."""

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from keyedbatch._transfer import move_all
+
 Spec: TypeAlias = tuple[torch.dtype, tuple[int, ...]]
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -45,6 +47,8 @@ def bytes_at(address: int, size: int, *, owner: object) -> Bytes:
 
 def pack(tensors: Sequence[Tensor]) -> tuple[list[Spec], Bytes]:
     """The dtypes and shapes of dense tensors, and an array of their bytes."""
+    if not all([tensor.is_cpu for tensor in tensors]):
+        tensors = move_all([tensor.detach() for tensor in tensors], _CPU)
     buffer = np.empty(sum([tensor.nbytes for tensor in tensors]), np.uint8)
     address = buffer.ctypes.data
     for tensor in tensors:

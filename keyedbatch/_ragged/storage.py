@@ -238,10 +238,18 @@ class Storage:
     def device(self) -> torch.device:
         return self._layout().values.device
 
-    def _map(self, fn: Callable[[Tensor], Tensor]) -> Self:
-        """A new `Ragged` of the same structure on `fn(values)`."""
+    def _map(self, fn: Callable[[Tensor], Tensor], *, lengths: Callable[[Tensor], Tensor] | None = None) -> Self:
+        """A new `Ragged` of the same structure on `fn(values)`. Its lengths follow those, or go through `lengths`."""
         flat = self._flat
-        return self._of(flat.with_values(fn(flat.values)))
+        if lengths is None:
+            return self._of(flat.with_values(fn(flat.values)))
+        return self._make(fn(flat.values), [lengths(level) for level in flat.levels], flat.names)
+
+    def _hidden_tensors(self) -> list[Tensor]:
+        """What reading our rows may use besides our values and lengths: the store's data, and the caches."""
+        flats = self._flat, self._store.flat
+        tensors = [tensor for flat in flats for tensor in (flat.values, *flat.levels, *(flat._offsets or ()))]
+        return tensors if self._store.numbers is None else [*tensors, self._store.numbers]
 
     @classmethod
     def _holding(cls, place: Place, values: Tensor, version: int | None) -> Self:

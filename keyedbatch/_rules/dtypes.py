@@ -57,23 +57,34 @@ def check_dtype(dtype: Any) -> None:
         raise TypeError(f"expected a torch.dtype, such as torch.float32; found {dtype!r}")
 
 
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Convert to `dtype`. A floating dtype rounds to its precision; any other must hold every value exactly."""
+def try_cast(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """The tensor in `dtype`, and a mask of the values that this has changed, or None if it cannot change any.
+
+    A floating dtype's rounding does not count. Nothing here reads a value, so nothing waits for a device.
+    """
     if tensor.dtype is dtype:
-        return tensor
+        return tensor, None
     check_dtype(dtype)
     if tensor.is_complex() and not dtype.is_complex:
         raise ValueError(f"{dtype} cannot hold {tensor.dtype} values; take their real part or abs() first")
     result = tensor.to(dtype)
     if tensor.dtype is torch.bool or tensor.is_meta or (is_inexact(dtype) and dtype is not torch.float16):
-        return result
+        return result, None
     if kind_of(tensor.dtype) == kind_of(dtype) == 1:
         old, new = torch.iinfo(tensor.dtype), torch.iinfo(dtype)
         if new.min <= old.min and old.max <= new.max:
-            return result
+            return result, None
     changed = result.isinf() & tensor.isfinite() if dtype is torch.float16 else result.to(tensor.dtype) != tensor
     if tensor.dtype.is_signed != dtype.is_signed:  # A wrapped sign survives the round trip.
         changed |= (tensor if tensor.dtype.is_signed else result) < 0
+    return result, changed
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert to `dtype`. A floating dtype rounds to its precision; any other must hold every value exactly."""
+    result, changed = try_cast(tensor, dtype)
+    if changed is None:
+        return result
     if torch.compiler.is_compiling():
         require(~changed.any(), f"{dtype} cannot hold these values; round them or use a wider dtype")
     elif changed.any():
@@ -86,7 +97,7 @@ def fill_value(value: Any, dtype: torch.dtype) -> Any:
     if type(value) is int and value == 0:
         return value
     if isinstance(value, (np.generic, Tensor)) and value.ndim == 0:
-        if isinstance(value, Tensor) and (value.requires_grad or torch.compiler.is_compiling()):
+        if isinstance(value, Tensor) and (value.requires_grad or not value.is_cpu or torch.compiler.is_compiling()):
             return cast(value, dtype)
         value = value.item()
     if not isinstance(value, NUMBERS):

@@ -17,9 +17,11 @@ def as_index_tensor(index: Any) -> Tensor:
     """Convert a list, range or array to a tensor of integers or bools."""
     if not isinstance(index, Tensor):
         if isinstance(index, range):
-            return torch.arange(index.start, index.start + len(index) * index.step, index.step)
+            return torch.arange(index.start, index.start + len(index) * index.step, index.step, device="cpu")
         if isinstance(index, (list, tuple)) and len(index) == 0:
-            return torch.zeros(0, dtype=torch.long)
+            return torch.zeros(0, dtype=torch.long, device="cpu")
+        if isinstance(index, (list, tuple)) and isinstance(index[0], Tensor):
+            return as_index_tensor(_stacked(index))
         try:
             index = torch.tensor(index) if torch.compiler.is_compiling() else torch.from_numpy(_as_array(index))
         except (TypeError, ValueError):
@@ -31,6 +33,14 @@ def as_index_tensor(index: Any) -> Tensor:
     if index.is_floating_point() or index.is_complex() or index.dtype is torch.uint8:
         raise IndexError(f"an index holds integers or bools, found {index.dtype}; convert it with long() or bool()")
     return index.long()  # type: ignore[no-any-return]
+
+
+def _stacked(tensors: Sequence[Any]) -> Tensor:
+    """They may be on a device, where NumPy cannot read them."""
+    try:
+        return torch.stack([torch.as_tensor(item, device=tensors[0].device) for item in tensors])
+    except (TypeError, RuntimeError):
+        raise IndexError("cannot index with a list of tensors of different shapes; join them into one") from None
 
 
 def _as_array(index: Any) -> Any:
@@ -67,6 +77,12 @@ def device_of(index: Any) -> torch.device | None:
         if isinstance(item, Tensor) and not item.is_cpu:
             return item.device
     return None
+
+
+def with_tensors(items: Sequence[Any], tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    """An index with these tensors in place of its own."""
+    others = iter(tensors)
+    return tuple([next(others) if isinstance(item, Tensor) else item for item in items])
 
 
 def is_whole(index: Any) -> bool:

@@ -24,6 +24,7 @@ from keyedbatch._rules.dims import fits
 from keyedbatch._rules.dtypes import STAND_INS, is_inexact, kind_of
 from keyedbatch._rules.errors import locate
 from keyedbatch._sharing import locked
+from keyedbatch._transfer import CPU
 from keyedbatch._writes.plan import Plan
 
 _shape, _dtype, _device = (operator.attrgetter(name) for name in ("shape", "dtype", "device"))
@@ -158,7 +159,16 @@ class MathsPlan(Plan):
         fn_ = by_position(self.fn_, self.count, self.names)
         try:
             for call in examples.values():
-                fn_(*[x.new_ones(1) if isinstance(x, Tensor) else x for x in call], *self.scalars)
+                operands = [*call, *self.scalars]
+                # Every device has what `foreach` lists, so those trials need not cost it a launch.
+                together = all([x.device == call[0].device for x in operands if isinstance(x, Tensor)])
+                device = CPU if together and self.fn in foreach.NAMES else None
+                fn_(
+                    *[
+                        x.new_ones((1,) * min(x.ndim, 1), device=device) if isinstance(x, Tensor) else x
+                        for x in operands
+                    ]
+                )
         except (TypeError, RuntimeError):
             return False
         return True

@@ -1,7 +1,7 @@
 """The plan of a write: the tensors to change, what goes into them, and the edits of other leaves."""
 
 from collections.abc import Sequence
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -13,16 +13,19 @@ from keyedbatch._core import foreach
 from keyedbatch._core.memory import Memory, are_apart, have_addresses
 from keyedbatch._core.node import Node, leaves_of
 from keyedbatch._core.shared_memory import any_shared
+from keyedbatch._core.take import Copies
 from keyedbatch._private import for_lists, is_eager
 from keyedbatch._ragged.ragged import values_of
-from keyedbatch._rules.dtypes import STAND_INS, signed
+from keyedbatch._rules.dtypes import signed
 from keyedbatch._rules.errors import locate
-from keyedbatch._rules.indices import is_whole, makes_views
+from keyedbatch._rules.indices import is_whole, makes_views, with_tensors
 from keyedbatch._rules.writable import check_writable
 from keyedbatch._sharing import OTHER_PROCESSES, Edit, locked
+from keyedbatch._transfer import SMALL_BYTES, move_all
 from keyedbatch._writes.snapshots import snapshot
 
 _copy_all, _zero_all = for_lists("copy_"), for_lists("zero_")
+_is_cpu = attrgetter("is_cpu")
 
 
 def twins_error() -> ValueError:
@@ -76,6 +79,8 @@ class Plan:
             self.sources = [copy(source) if isinstance(source, Tensor) else source for source in self.sources]
         elif not are_apart(tensors, contiguous=contiguous):
             self._read_first()
+        if not all(map(_is_cpu, tensors) if self.in_bulk else [tensor.is_cpu for tensor in tensors]):
+            self._bring_together()
         return self
 
     def check_targets(self, *, contiguous: bool) -> None:
@@ -119,6 +124,21 @@ class Plan:
         picks = tuple([copies.get(id(pick), pick) for pick in picks])
         self.index = picks if isinstance(index, tuple) else picks[0]
 
+    def _bring_together(self) -> None:
+        """Move the sources to their targets' devices, the small ones in one copy for each dtype."""
+        targets, sources = self.targets, self.sources
+        # `copy_` moves by itself, which spares a large source a copy, and can leave the waiting to the caller.
+        copies_itself = makes_views(self.index)
+        strays: dict[torch.device, list[int]] = {}
+        for number, (target, source) in enumerate(zip(targets, sources)):
+            if isinstance(source, Tensor) and source.device != target.device:
+                is_direct = source.numel() * source.itemsize > SMALL_BYTES or (self.non_blocking and target.is_cpu)
+                if not (copies_itself and is_direct):
+                    strays.setdefault(target.device, []).append(number)
+        for device, numbers in strays.items():
+            for number, moved in zip(numbers, move_all([sources[number] for number in numbers], device)):
+                sources[number] = moved
+
     def _check_twins(self) -> None:
         seen: dict[Any, Any] = {}
         for target, new in zip(self.targets, self.sources):
@@ -142,29 +162,36 @@ class Plan:
         index, targets, sources = self.index, self.targets, self.sources
         if targets and self._wrote_in_bulk():
             return
-        whole, eager = is_whole(index), is_eager()
+        whole, eager, views = is_whole(index), is_eager(), makes_views(index)
+        items = index if isinstance(index, tuple) else (index,)
+        copies = None if views else Copies(_tensors_among(items))
         for target, source in zip(targets, sources):
             if eager:
                 # Once an earlier write has put its base in a graph, torch takes a view for a leaf until this is read.
                 _ = target.grad_fn
-            if whole and isinstance(source, Tensor):
-                target.copy_(source, self.non_blocking)
+            if not isinstance(source, Tensor) and (whole or (views and eager)):
+                (target if whole else target[index]).fill_(source)
             elif whole:
-                target.fill_(source)
-            elif target.dtype in STAND_INS:
-                signed(target)[index] = signed(torch.as_tensor(source, dtype=target.dtype))
-            else:
+                target.copy_(source, self.non_blocking)
+            elif copies is None:
                 target[index] = source
+            else:
+                # Torch would copy a number to the device, and wait for that.
+                source = source if isinstance(source, Tensor) else target.new_full((), source)
+                signed(target)[with_tensors(items, copies.beside(target))] = signed(source)
 
     def _wrote_in_bulk(self) -> bool:
         index, targets, sources = self.index, self.targets, self.sources
         whole = is_whole(index)
         try:
             if self.in_bulk and (type(index) is int or makes_views(index)):
-                _copy_all(targets if whole else list(map(itemgetter(index), targets)), sources, self.non_blocking)
+                foreach.by_kind(
+                    lambda *lists: _copy_all(*lists, self.non_blocking),
+                    [targets if whole else list(map(itemgetter(index), targets)), sources],
+                )
                 return True
             if whole and all([type(source) is int and source == 0 for source in sources]) and foreach.can_read(targets):
-                _zero_all(targets)
+                foreach.by_kind(_zero_all, [targets])
                 return True
         except RuntimeError:
             pass  # These forms refuse lazy conjugates and some dtypes. To write the same again does no harm.

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
+from typing_extensions import Self
 
 from keyedbatch._columns import rows as column_rows
 from keyedbatch._columns.column import Column
@@ -14,6 +15,7 @@ from keyedbatch._core.engine import stand_in
 from keyedbatch._core.links import link_at
 from keyedbatch._core.node import N, Node
 from keyedbatch._core.pairs import describe
+from keyedbatch._core.take import Copies
 from keyedbatch._core.values import as_dict, as_leaf, read_item
 from keyedbatch._private import is_eager, is_readable, outside_graph
 from keyedbatch._ragged.parse import SEQUENCES, Nest
@@ -21,12 +23,13 @@ from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._ragged.sharing import OneRow
 from keyedbatch._reading.records import is_labelled_row, is_record
 from keyedbatch._rules.dims import Shape, check_rows
-from keyedbatch._rules.dtypes import NUMBERS, cast, fill_value
+from keyedbatch._rules.dtypes import NUMBERS, cast, fill_value, try_cast
 from keyedbatch._rules.errors import different_keys, locate
-from keyedbatch._rules.indices import device_of, in_range, is_whole, makes_views, with_fixed_bounds
+from keyedbatch._rules.indices import device_of, in_range, is_whole, makes_views, with_fixed_bounds, with_tensors
 from keyedbatch._rules.keys import Path
 from keyedbatch._rules.writable import check_writable
 from keyedbatch._sharing import SHARED_OUTSIDE_COMPILED_CODE, Edit, Link
+from keyedbatch._transfer import CPU, all_true
 from keyedbatch._writes.objects import check_constant, plan_single, plan_single_ragged, read_items
 from keyedbatch._writes.plan import Plan
 
@@ -37,11 +40,14 @@ LARGE_BYTES = 1 << 22
 class RowPlan(Plan):
     """A write to rows of shape `size`, which `index` picks from the first `ndim` dimensions."""
 
-    __slots__ = ("ndim", "size")
+    __slots__ = ("copies", "doubts", "ndim", "size")
 
     def __init__(self, node: Node, size: Shape) -> None:
         Plan.__init__(self, node)
         self.size, self.ndim = tuple(size), node._ndim
+        # For each cast on a device: whether it was exact, its source and its target.
+        self.doubts: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.copies: Copies | None = None
 
     def add(self, node: Node, rows: Any) -> None:
         """Plan for one container, from a mapping or a number."""
@@ -68,7 +74,7 @@ class RowPlan(Plan):
                         isinstance(value, Tensor)
                         and value.dtype is target.dtype
                         and value.shape == size + tuple(target.shape)[ndim:]
-                        and ((value.is_cpu and target.is_cpu) or value.device == target.device)
+                        and not value.is_meta
                         and value.layout is torch.strided
                     ):
                         value = self._convert(node, target, value, rows)
@@ -83,20 +89,59 @@ class RowPlan(Plan):
 
     def _add_fill(self, node: Node, number: Any) -> None:
         """A number fills tensors and the values of each `Ragged`, and leaves other leaves as they are."""
+        by_dtype: dict[torch.dtype, Any] = {}
         try:
             for key, target in dict.items(node):
                 link = link_at(node, key)
                 if link is not None and isinstance(link.source, OneRow):
                     self.edits.append(link.source.plan_row(number))
                 elif isinstance(target, Tensor):
-                    self.sources.append(fill_value(number, target.dtype))
+                    self.sources.append(self._number_for(target, number, by_dtype))
                     self.targets.append(target)
                 elif isinstance(target, Node):
                     self._add_fill(target, number)
                 elif isinstance(target, Ragged):
-                    self.edits.append(target._plan_rows(self.index, number, batch_dims=node._ndim))
+                    self.edits.append(
+                        target._plan_rows(
+                            self.index, self._number_for(target.values, number, by_dtype), batch_dims=node._ndim
+                        )
+                    )
         except Exception as error:
             raise locate(error, key) from error.__cause__
+
+    def _number_for(self, target: Tensor, number: Any, by_dtype: dict[torch.dtype, Any]) -> Any:
+        dtype = target.dtype
+        if dtype not in by_dtype:
+            on_device = isinstance(number, Tensor) and not number.is_cpu
+            by_dtype[dtype] = self._cast(number, target) if on_device else fill_value(number, dtype)
+        return by_dtype[dtype]
+
+    def _cast(self, value: Tensor, target: Tensor) -> Tensor:
+        """`cast`. A device is asked only once, by `checked`, whether all its casts were exact."""
+        if value.is_cpu or not is_eager():
+            return cast(value, target.dtype)
+        result, changed = try_cast(value, target.dtype)
+        if changed is not None:
+            self.doubts.append((changed.any().logical_not(), value, target))
+        return result
+
+    def checked(self) -> Self:
+        if self.doubts and not all_true([exact for exact, _, _ in self.doubts]):
+            for _, value, target in self.doubts:
+                try:
+                    cast(value, target.dtype)
+                except ValueError as error:
+                    raise self.located(error, target) from None
+        return Plan.checked(self)
+
+    def _host_index(self) -> Any:
+        """The index, for columns. One that is on a device is fetched once for all of them."""
+        index = self.index
+        if device_of(index) is None:
+            return index
+        items = index if isinstance(index, tuple) else (index,)
+        self.copies = self.copies or Copies([item for item in items if isinstance(item, Tensor)])
+        return with_tensors(items, self.copies.on(CPU))
 
     def _add_linked(self, node: Node, key: str, value: Any) -> bool:
         """Plan for a key of a view of a single row. False if the value is yet to be planned for as any other."""
@@ -130,15 +175,15 @@ class RowPlan(Plan):
         return self.converted(value, target)
 
     def converted(self, value: Tensor, target: Tensor) -> Tensor:
-        """`value`, fit to be written to `target`. `copy_` converts and moves by itself, but checks nothing."""
+        """`value`, fit to be written to `target`. `copy_` converts a large one by itself, but checks nothing."""
         if value.layout is not torch.strided and target.layout is torch.strided:
             raise ValueError(f"a tensor of layout {value.layout} cannot be written into rows; make it dense first")
         if is_eager() and makes_views(self.index) and value.numel() * value.itemsize > LARGE_BYTES:
             for block in value.tensor_split(value.numel() * value.itemsize // LARGE_BYTES):
-                cast(block, target.dtype)
+                self._cast(block, target)
         else:
-            value = cast(value, target.dtype)
-        return value if is_whole(self.index) and not value.is_meta else value.to(target.device)
+            value = self._cast(value, target)
+        return value.to(target.device) if value.is_meta else value
 
     def add_parts(self, path: Path, leaf: Tensor, pairs: list[tuple[Tensor, Tensor]]) -> None:
         """Plan for the leaf at `path`, from pairs of a view of it and a tensor of that view's shape."""
@@ -164,7 +209,7 @@ class RowPlan(Plan):
             self.edits.append(plan_single(node, key, value))
         elif isinstance(target, Column):
             items = read_items(target, value, size=size, own_size=own_size)
-            self.edits.append(column_rows.plan_write(target, node.batch_size, self.index, items))
+            self.edits.append(column_rows.plan_write(target, node.batch_size, self._host_index(), items))
         else:
             check_constant(target, read_items(target, value, size=size, own_size=own_size))
 
@@ -208,7 +253,7 @@ def _indexed_size(size: Shape, index: Any) -> Shape:
         return tuple(size)[1:]
     if type(index) is Tensor and is_readable(index) and in_range(index, size[0]):
         return (*index.shape, *tuple(size)[1:])
-    return size if is_whole(index) else stand_in(size, device_of(index))[index].shape
+    return size if is_whole(index) else stand_in(size, device_of(index) or CPU)[index].shape
 
 
 def _has_views_to_tell(node: Node) -> bool:
