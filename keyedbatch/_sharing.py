@@ -48,6 +48,13 @@ class Edit:
         """The tensors that it may write to."""
         return []
 
+    def strays(self) -> list[Tensor]:
+        """The tensors that it needs on the device of its `memory`, and has elsewhere."""
+        return []
+
+    def receive(self, tensors: list[Tensor]) -> None:
+        """Take these copies of its `strays`."""
+
     def target(self) -> object:
         """Something that is equal for edits of the same rows of one leaf, whichever views they go through."""
         return id(self)

@@ -144,6 +144,11 @@ def move_all(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     return [moved[position] if position in moved else tensor.to(device) for position, tensor in enumerate(tensors)]
 
 
+def beside(tensor: Tensor, other: Tensor) -> Tensor:
+    """`tensor` on the device of `other`, as `move_all` brings it there."""
+    return tensor if tensor.device == other.device else move_all([tensor], other.device)[0]
+
+
 def pin_small(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
     """Pinned copies of the small tensors, by position. Those of one dtype lie in one buffer, and so move as one."""
     pinned: dict[int, Tensor] = {}

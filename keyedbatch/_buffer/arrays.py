@@ -16,6 +16,7 @@ from torch import Tensor, from_numpy
 from keyedbatch._buffer.layout import Spec
 from keyedbatch._packing.buffers import Bytes
 from keyedbatch._rules.dims import Shape
+from keyedbatch._transfer import beside
 
 Numbers: TypeAlias = NDArray[np.int64]
 
@@ -78,14 +79,13 @@ class Array:
 
     def patch(self, places: Numbers, offset: int, parts: Tensor) -> None:
         """Write `parts` from byte `offset` of the entries at `places`, which are distinct and before the end."""
-        device = self.tensor.device
         target = self.tensor[:, offset : offset + parts.shape[1]]
-        target.index_copy_(0, from_numpy(places).to(device), parts.to(device))
+        target.index_copy_(0, beside(from_numpy(places), target), beside(parts, target))
 
     def take(self, places: Numbers, names: Sequence[str], shape: Shape) -> dict[str, Tensor]:
         """A new tensor for each field of these names, at least, whose shape starts with `shape`."""
         device, fields = self.tensor.device, self.spec.fields
-        entries = self.tensor.index_select(0, from_numpy(places % max(self.size, 1)).to(device))
+        entries = self.tensor.index_select(0, beside(from_numpy(places % max(self.size, 1)), self.tensor))
         if len(fields) == 1 and len(places):
             return {names[0]: entries.view(fields[0].dtype).view(shape + fields[0].shape)}
         tensors = {field.name: torch.empty(shape + field.shape, dtype=field.dtype, device=device) for field in fields}

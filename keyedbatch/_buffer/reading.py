@@ -20,6 +20,7 @@ from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape
 from keyedbatch._rules.indices import as_index_tensor, check_mask
 from keyedbatch._rules.keys import Path, is_key
+from keyedbatch._transfer import beside
 
 
 class Reader:
@@ -79,7 +80,7 @@ def _ragged(leaf: Uneven, store: Store, places: Numbers, shape: Shape) -> Any:
     first = spans[0][1] if spans else np.zeros(len(places), np.int64)
     levels = [torch.from_numpy(first.reshape(shape)), *parts]
     if not values.is_cpu:
-        levels = [level.to(values.device) for level in levels]
+        levels = [beside(level, values) for level in levels]
     names = moved_level_names(leaf.names, 1, len(shape))
     flat = Flat(values, levels, names if names and any(names) else None)
     return Ragged._settled(flat.raised(shape + leaf.inner) if leaf.inner else flat)

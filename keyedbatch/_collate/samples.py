@@ -32,6 +32,7 @@ from keyedbatch._rules.by_key import mask_path
 from keyedbatch._rules.dtypes import NUMBERS
 from keyedbatch._rules.errors import MAX_DEPTH, locate, too_deep
 from keyedbatch._rules.keys import Path, as_path
+from keyedbatch._transfer import beside
 
 # Values of these types need no reading, and have no fields.
 _LEAVES = ATOMS | {list, np.ndarray}
@@ -164,7 +165,7 @@ class Collation:
         target = mask_path(masks, path) if masks.entries and path else None
         leaf, mask = make_leaf(group, kinds, path, rule, self.options, with_mask=target is not None)
         if mask is not None and target is not None:
-            self.masks.append((target, mask.to(leaf.device)))
+            self.masks.append((target, beside(mask, leaf)))
         return leaf
 
 

@@ -1,6 +1,6 @@
 """Passing the links of a single row on to the containers that share its leaves."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from keyedbatch._core.node import Node
 from keyedbatch._sharing import Convert, Link, locked
@@ -30,8 +30,13 @@ def carry_link(source: Node, key: str, result: Node, new_key: str, *, convert: C
 
 
 def carry_links(
-    source: Node, result: Node, *, renamed: Mapping[str, str] | None = None, convert: Convert | None = None
+    source: Node,
+    result: Node,
+    *,
+    renamed: Mapping[str, str] | None = None,
+    convert: Convert | None = None,
+    without: Container[str] = (),
 ) -> None:
     """`carry_link` for every key that `result` has from `source`."""
-    for key in list(source._links or ()):
+    for key in [key for key in source._links or () if key not in without]:
         carry_link(source, key, result, key if renamed is None else renamed.get(key, key), convert=convert)

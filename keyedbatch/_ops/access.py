@@ -45,7 +45,7 @@ def store(node: Node, first: Any, second: Any = None) -> None:
         entry.undo()
         raise
     if isinstance(first, Node) and first._links is not None and node._ndim == first._ndim:
-        carry_links(first, node)
+        carry_links(first, node, without={as_path(key)[0] for key in second or ()})
 
 
 def _is_mask(node: Node) -> bool:
@@ -121,7 +121,8 @@ class Access(Construct):
         """Whether assigning this attribute sets a key. A subclass's instances can have others, but not with rows."""
         if hasattr(type(self), name):
             return name in self._fields and dict.__contains__(self, name)
-        if not dict.__contains__(self, name) and isinstance(value, (*SHAPED, Column)):
+        is_scalar = isinstance(value, Tensor) and value.ndim == 0 < self._ndim and hasattr(self, "__dict__")
+        if not (dict.__contains__(self, name) or is_scalar) and isinstance(value, (*SHAPED, Column)):
             raise AttributeError(
                 f"there is no key {name!r}, and an attribute would not follow its rows; add it as b[{name!r}] = value"
             )

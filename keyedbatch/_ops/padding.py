@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +12,10 @@ from typing_extensions import Self
 from keyedbatch._columns import rows as column_rows
 from keyedbatch._columns.nesting import items_of
 from keyedbatch._core.engine import map_rows
-from keyedbatch._core.node import SHAPED, Node, holder, leaves_of
+from keyedbatch._core.node import SHAPED, Node, first_device, holder, leaves_of
 from keyedbatch._core.pairs import describe, zip_rows
 from keyedbatch._core.structure import copy_nodes, put
-from keyedbatch._core.take import row_taker
+from keyedbatch._core.take import Copies, row_taker
 from keyedbatch._ops.cast import Cast
 from keyedbatch._ops.index import Index
 from keyedbatch._private import is_readable, require
@@ -30,6 +30,7 @@ from keyedbatch._rules.errors import locate
 from keyedbatch._rules.indices import as_index_tensor, row_numbers
 from keyedbatch._rules.keys import Key, as_path
 from keyedbatch._rules.windows import Reader, read_anchors, read_offsets, window_rows
+from keyedbatch._transfer import beside, move_all
 
 
 class Padding(Index, Cast):
@@ -98,22 +99,19 @@ class Padding(Index, Cast):
         rows, *rest = self.batch_size[self._dim(0) :]
         counts = _run_lengths(lengths, rows)
         layout = Layout([counts], "right", [longest(counts)])
-        places, device = layout.places(1, rows), self.device or counts.device
-        # On another device, all leaves share one copy of the index.
-        by_device = {places.device: places, device: places.to(device)}
+        places, device = Copies([layout.places(1, rows)]), first_device(self) or counts.device
 
         def spread(pair: Sequence[Tensor]) -> Tensor:
             real, blank = pair
             result = blank.expand(math.prod(layout.shape), *real.shape[1:]).clone(memory_format=torch.contiguous_format)
-            index = by_device[real.device] if real.device in by_device else places.to(real.device)
-            put_values(result, index, real)
+            put_values(result, places.beside(real)[0], real)
             return result
 
         def cut(tensor: Tensor) -> Tensor:
             return tensor.view(*layout.shape, *tensor.shape[1:])
 
         rows_and_blanks = zip_rows([self, self.new_zeros(1, *rest)], spread)
-        return map_rows(rows_and_blanks, cut, shift=1, origin=(None, 0)), layout.mask().to(device)
+        return map_rows(rows_and_blanks, cut, shift=1, origin=(None, 0)), move_all([layout.mask()], device)[0]
 
     def windows(
         self, anchors: Any, offsets: Sequence[int] | Tensor, *, within: Key | None = None
@@ -137,8 +135,9 @@ class Padding(Index, Cast):
         length, *rest = self.batch_size[self._dim(0) :]
         reader = None if within is None else _reader(self, within)
         if not rest:
-            rows, mask = window_rows(anchors, offsets, length, within=reader, device=self.device)
-            take = row_taker(rows, 1, itemgetter(rows)) if is_readable(rows) else lambda t: t[rows]
+            rows, mask = window_rows(anchors, offsets, length, within=reader, device=first_device(self))
+            general = partial(self._indexer, (rows,))
+            take = row_taker(rows, 1, general) if is_readable(rows) else general()
             return map_rows(self, take, shift=rows.ndim - 1, origin=(None,) * rows.ndim, device=rows.device), mask
         # With all batch dimensions counted as one, a step along the first passes `stride` rows.
         stride, centres = max(math.prod(rest), 1), read_anchors(anchors, length)
@@ -146,16 +145,16 @@ class Padding(Index, Cast):
             tuple(rest), device=centres.device
         )
         steps = [step * stride for step in read_offsets(offsets)]
-        rows, mask = window_rows(flat, steps, length * stride, within=reader, device=self.device)
+        rows, mask = window_rows(flat, steps, length * stride, within=reader, device=first_device(self))
         index = _coordinates(rows.movedim(-1, centres.ndim), self.batch_size)
         origin = (*[None] * (centres.ndim + 1), *range(1, self._ndim))
-        steps_taken = map_rows(self, lambda t: t[index], shift=centres.ndim, origin=origin, device=rows.device)
+        steps_taken = map_rows(self, self._indexer(index), shift=centres.ndim, origin=origin, device=rows.device)
         return steps_taken, mask.movedim(-1, centres.ndim)
 
 
 def _run_lengths(lengths: Any, rows: int) -> Tensor:
     try:
-        counts = as_index_tensor(lengths)
+        counts = as_index_tensor(lengths.long() if getattr(lengths, "dtype", None) is torch.uint8 else lengths)
     except IndexError:
         raise ValueError(f"lengths are a sequence of integers, found {lengths!r:.80}") from None
     if counts.ndim != 1 or counts.dtype is torch.bool:
@@ -179,9 +178,9 @@ def _reader(node: Node, key: Key) -> Reader:
     path, size = as_path(key), node.batch_size
     leaf = dict.__getitem__(holder(node, path), path[-1])
     if isinstance(leaf, Tensor) and len(size) == 1:
-        return lambda rows: take_values(leaf, rows.to(leaf.device))
+        return lambda rows: take_values(leaf, beside(rows, leaf))
     if isinstance(leaf, Tensor):
-        return lambda rows: leaf[_coordinates(rows.to(leaf.device), size)]
+        return lambda rows: leaf[_coordinates(beside(rows, leaf), size)]
     if isinstance(leaf, SHAPED) or not isinstance(leaf, list):
         raise locate(ValueError(f"within= names a tensor or a column, found {describe(leaf)}"), *path)
     return lambda rows: items_of(column_rows.take(leaf, size, rows), rows.shape)

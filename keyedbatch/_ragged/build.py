@@ -14,6 +14,7 @@ from keyedbatch._reading.protocols import unwrap
 from keyedbatch._reading.runs import Runs
 from keyedbatch._rules.dims import as_names
 from keyedbatch._rules.dtypes import cast
+from keyedbatch._transfer import beside
 
 
 def read_nested(
@@ -27,7 +28,7 @@ def read_nested(
         values, levels = _read_nest(source if isinstance(source, Nest) else Nest(source), dtype, len(names or ()))
     if device is not None:
         values = values.to(device)
-    return Flat(values, [level.to(values.device) for level in levels], as_names(names, len(levels) + 1))
+    return Flat(values, [beside(level, values) for level in levels], as_names(names, len(levels) + 1))
 
 
 def _read_nest(nest: Nest, dtype: torch.dtype | None, named_levels: int) -> tuple[Tensor, Sequence[Tensor]]:

@@ -14,6 +14,7 @@ from keyedbatch._ragged.parse import promote
 from keyedbatch._ragged.runs import copy_runs, repeated
 from keyedbatch._rules.dims import Dim, Dims, Names, Shape, as_int, resolve_dim
 from keyedbatch._rules.indices import row_numbers
+from keyedbatch._transfer import CPU, beside, move_all
 
 
 # FSDP, DDP and Lightning look for tensors in dicts, lists and dataclasses, and nowhere else.
@@ -25,7 +26,7 @@ class Flat:
     levels, and a `dim` the dimensions of the padded form: batch dimensions, then levels, then features.
     """
 
-    __slots__ = ("_offsets", "levels", "names", "outdated", "values")
+    __slots__ = ("_host", "_offsets", "levels", "names", "outdated", "values")
     values: Tensor
     levels: tuple[Tensor, ...]
     names: Names
@@ -33,6 +34,7 @@ class Flat:
     def __init__(self, values: Tensor, levels: Sequence[Tensor], names: Names = None) -> None:
         self.values, self.levels, self.names = values, tuple(levels), names
         self._offsets: tuple[Tensor, ...] | None = None  # A cache, so that taking a few rows does not cost all of them.
+        self._host: Flat | None = None  # A cache for `on_host`.
         self.outdated = False  # Set once a write has put another in its place, for views to see.
 
     @property
@@ -89,13 +91,31 @@ class Flat:
                 self._offsets = tuple([offsets_of(level) for level in self.levels])
         return self._offsets
 
+    def on_host(self) -> "Flat":
+        """The same structure where Python can read it. A device is waited for once, and values stay behind."""
+        if self.values.is_cpu or not is_eager():
+            return self
+        if self._host is None:
+            self._host = self._outline(move_all(self.levels, CPU))
+        return self._host
+
+    def _outline(self, levels: Sequence[Tensor]) -> "Flat":
+        return Flat(torch.empty((self.values.shape[0], 0), device=CPU), levels)
+
+    def moved(self, values: Tensor, levels: Sequence[Tensor]) -> "Flat":
+        """The same structure on copies of our tensors. Lengths that leave the host stay known there."""
+        result = Flat(values, levels, self.names)
+        if not values.is_cpu and is_eager():
+            result._host = self._outline([t.clone() for t in self.levels]) if self.values.is_cpu else self._host
+        return result
+
     def with_values(self, values: Tensor) -> "Flat":
         """The same structure on other values, following them to their device."""
         if values.device != self.values.device:
-            return Flat(values, [level.to(values.device) for level in self.levels], self.names)
+            return self.moved(values, move_all(self.levels, values.device))
         result = Flat(values, self.levels, self.names)
         if is_eager():
-            result._offsets = self._offsets
+            result._offsets, result._host = self._offsets, self._host
         return result
 
     def below(self, depth: int) -> "Flat":
@@ -105,6 +125,7 @@ class Flat:
         result = Flat(self.values, self.levels[depth:])
         if is_eager():
             result._offsets = self.offsets[depth:]
+            result._host = None if self._host is None else self._host.below(depth)
         return result
 
     def lowered(self, batch_dims: int) -> "Flat":
@@ -157,13 +178,14 @@ class Flat:
         return levels, copy_runs(self.values, starts, counts, self.values.shape[0] if whole else None)
 
     def _ranges_of(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        picks = rows.flatten().to(self.values.device)
+        picks = beside(rows.flatten(), self.values)
         return self.offsets[0].index_select(0, picks), self.levels[0].flatten().index_select(0, picks)
 
     def find(self, rows: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The levels of the rows at these flat positions, and the positions of their values."""
-        starts, lengths = self._ranges_of(rows)
-        levels, starts, counts = self._descend(0, starts, lengths, whole=False)
+        """The levels of the rows at these flat positions, and the positions of their values, beside `rows`."""
+        source = self.on_host() if rows.is_cpu else self
+        starts, lengths = source._ranges_of(rows)
+        levels, starts, counts = source._descend(0, starts, lengths, whole=False)
         return [shaped(lengths, rows.shape), *levels], ranges(starts, counts)
 
     def take(self, rows: Tensor, *, whole: bool = False) -> "Flat":
@@ -178,7 +200,7 @@ class Flat:
         if stop - start == levels[0].numel():
             start, stop = 0, self.values.shape[0]
         else:
-            for number, offsets in enumerate(self.offsets):
+            for number, offsets in enumerate(self.on_host().offsets):
                 levels[number] = levels[number].flatten()[start:stop]
                 start, stop = int(offsets[start]), int(offsets[stop])
         if levels[0].shape != shape:

@@ -23,6 +23,7 @@ from keyedbatch._ragged.masks import (
 from keyedbatch._ragged.parse import Nest
 from keyedbatch._rules.dims import as_int
 from keyedbatch._rules.dtypes import cast, fill_value
+from keyedbatch._transfer import beside
 
 Lengths: TypeAlias = int | Sequence[int | None] | None
 
@@ -102,7 +103,7 @@ def pad(
     padded, mask = pad_nest(nest, value, side, length, multiple_of, dtype, return_mask, ragged_dims, max_elements)
     if device is not None:
         padded = padded.to(device)
-    return padded if mask is None else (padded, mask.to(padded.device))
+    return padded if mask is None else (padded, beside(mask, padded))
 
 
 def _has_no_rows(value: Any) -> bool:
@@ -216,7 +217,7 @@ def _pad_numbers(
         mask = host_mask([np.array(nest.widths[0]), *map(lengths_array, nest.lengths[1:])], shape, side)
     if plain is None:
         values = nest.numbers(dtype)
-        real = torch.from_numpy(mask).to(values.device)
+        real = beside(torch.from_numpy(mask), values)
         return spread_over(real, values, fill_value(value, values.dtype)), real if with_mask else None
     if whole_rows:
         array = plain.reshape(shape)
@@ -233,7 +234,7 @@ def _pad_sequences(tensors: list[Tensor], lengths: list[int], shape: list[int], 
     """Pad tensors that differ in their first dimension only. `lengths` also has a 0 for each blank row."""
     like, width = tensors[0], shape[0]
     if len(shape) == 1 and width <= _SHORT_ROW and len(lengths) > 2:
-        mask = mask_of(lengths, width, side).to(like.device)
+        mask = beside(mask_of(lengths, width, side), like)
         return spread_over(mask, torch.cat(tensors), value)
     # One `cat` of the tensors and their gaps writes each element once.
     filler = like.new_full((width - min(lengths), *shape[1:]), value)

@@ -21,6 +21,7 @@ from keyedbatch._rules.dtypes import cast, signed
 from keyedbatch._rules.indices import cached_numbers, row_numbers
 from keyedbatch._rules.writable import check_writable
 from keyedbatch._sharing import OTHER_PROCESSES, SHARED_OUTSIDE_COMPILED_CODE, Edit, Link, locked, refresh_links
+from keyedbatch._transfer import beside, move_all
 
 _ONE_ROW = (
     "this is one row of a Ragged, so a write through it must keep its lengths; assign the whole row, as in "
@@ -191,14 +192,14 @@ class Place:
         runs, span = self.store.flat.below(self.depth), self.span()
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.detached):
             if span is None:
-                signed(runs.values)[runs.find(self.positions)[1]] = signed(values)
+                signed(runs.values)[beside(runs.find(self.positions)[1], runs.values)] = signed(values)
             else:
                 runs.narrow(*span, self.positions.shape).values.copy_(values)
         self.store.note_new_values()
 
     def levels(self) -> list[Tensor]:
-        """The present lengths of our rows."""
-        runs, span = self.store.flat.below(self.depth), self.span()
+        """The present lengths of our rows, on the host."""
+        runs, span = self.store.flat.on_host().below(self.depth), self.span()
         return runs.find(self.positions)[0] if span is None else list(runs.narrow(*span, self.positions.shape).levels)
 
 
@@ -216,7 +217,7 @@ class RowWrite(Edit):
 
     def _keeps_lengths(self) -> bool:
         """Compiled code cannot look, so there every write counts as one that changes them."""
-        return is_eager() and equal_levels(self.place.levels(), self.rows.levels)
+        return is_eager() and equal_levels(self.place.levels(), self.rows.on_host().levels)
 
     def _check_new_lengths(self) -> None:
         place, store = self.place, self.place.store
@@ -232,6 +233,13 @@ class RowWrite(Edit):
     def memory(self) -> list[Tensor]:
         return [self.place.store.flat.values]
 
+    def strays(self) -> list[Tensor]:
+        rows = self.rows
+        return [] if rows.values.device == self.place.store.flat.values.device else [rows.values, *rows.levels]
+
+    def receive(self, tensors: list[Tensor]) -> None:
+        self.rows = self.rows.moved(tensors[0], tensors[1:])
+
     def target(self) -> object:
         return id(self.place.store)
 
@@ -240,7 +248,8 @@ class RowWrite(Edit):
             return False
         ours, theirs = self.rows, other.rows
         same_shape = equal_levels(ours.levels, theirs.levels) and ours.values.shape == theirs.values.shape
-        return not (same_shape and torch.allclose(ours.values, theirs.values, 0, 0, equal_nan=True))
+        others = beside(theirs.values, ours.values)
+        return not (same_shape and torch.allclose(ours.values, others, 0, 0, equal_nan=True))
 
     def stays_in_process(self) -> bool:
         return not (self.place.store.in_shared_memory and self._keeps_lengths())
@@ -248,6 +257,8 @@ class RowWrite(Edit):
     def commit(self) -> None:
         # The plan holds no copy of the other rows, so what other threads have written since then stays.
         place, store = self.place, self.place.store
+        if self.strays():  # No plan has moved them, as in a write to a bare Ragged.
+            self.receive(move_all(self.strays(), store.flat.values.device))
         with locked():
             if not self._keeps_lengths():
                 store.replace(self._rebuilt(store.flat))
@@ -280,7 +291,7 @@ def modes_of(values: Tensor, *, grad: bool) -> Iterator[None]:
 
 
 def _fitted(rows: Flat, place: Place) -> Flat:
-    """A copy of `rows` with the shape, levels, dtype and device of the rows that they replace."""
+    """A copy of `rows` with the shape, levels and dtype of the rows that they replace."""
     runs, shape = place.store.flat.below(place.depth), place.positions.shape
     size = shape[: place.batch_dims]
     if rows.batch_size != size:
@@ -293,10 +304,12 @@ def _fitted(rows: Flat, place: Place) -> Flat:
     ours, theirs = runs.values.shape, rows.values.shape
     if ours[1:] != theirs[1:] and (0,) not in (ours, theirs):  # Nor can empty lists show their features.
         raise ValueError(f"expected values with features {tuple(ours[1:])}, found {tuple(theirs[1:])}")
-    # It is a copy because the rows may be a view of something that is written first.
-    values = cast(rows.values, runs.values.dtype).to(runs.values.device, copy=True)
-    levels = [level.to(values.device) for level in rows.levels]
-    return Flat(values, [*levels, *[levels[0].new_zeros(0) for _ in range(missing)]])
+    # The rows may be a view of something that is written first. Those on another device are copied by their move.
+    values = cast(rows.values, runs.values.dtype)
+    rows = rows.with_values(values.clone() if values.device == runs.values.device else values)
+    if not missing:
+        return rows
+    return Flat(rows.values, [*rows.levels, *[rows.levels[0].new_zeros(0) for _ in range(missing)]])
 
 
 def _spliced(runs: Flat, place: Place, rows: Flat) -> Flat:
@@ -311,6 +324,6 @@ def _spliced(runs: Flat, place: Place, rows: Flat) -> Flat:
 def _overwriting(positions: Tensor) -> Callable[[list[Tensor]], Tensor]:
     def overwrite(numbers: list[Tensor]) -> Tensor:
         old, new = numbers
-        return old.reshape(-1).index_put((positions.reshape(-1).to(old.device),), new.reshape(-1)).view(old.shape)
+        return old.reshape(-1).index_put((beside(positions.reshape(-1), old),), new.reshape(-1)).view(old.shape)
 
     return overwrite

@@ -157,9 +157,11 @@ class Ragged(Maths, Casts, IntegerCasts, Nestable, Shapes, Reductions, Folding):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move or cast the values, with the arguments of `Tensor.to`. If nothing changes, this is the same `Ragged`."""
-        flat = self._flat
-        values = Move(args, kwargs, spare_integers=False)(flat.values)
-        return self if values is flat.values else self._of(flat.with_values(values))
+        flat, move = self._flat, Move(args, kwargs, spare_integers=False)
+        values = move(flat.values)
+        if values.device == flat.values.device:
+            return self if values is flat.values else self._of(flat.with_values(values))
+        return self._of(flat.moved(values, [t.to(values.device, non_blocking=move.non_blocking) for t in flat.levels]))
 
     def clone(self) -> Self:
         return self._map(lambda values: values.clone())

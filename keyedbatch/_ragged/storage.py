@@ -243,7 +243,7 @@ class Storage:
         flat = self._flat
         if lengths is None:
             return self._of(flat.with_values(fn(flat.values)))
-        return self._make(fn(flat.values), [lengths(level) for level in flat.levels], flat.names)
+        return self._of(flat.moved(fn(flat.values), [lengths(level) for level in flat.levels]))
 
     def _hidden_tensors(self) -> list[Tensor]:
         """What reading our rows may use besides our values and lengths: the store's data, and the caches."""

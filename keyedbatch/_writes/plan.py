@@ -79,7 +79,8 @@ class Plan:
             self.sources = [copy(source) if isinstance(source, Tensor) else source for source in self.sources]
         elif not are_apart(tensors, contiguous=contiguous):
             self._read_first()
-        if not all(map(_is_cpu, tensors) if self.in_bulk else [tensor.is_cpu for tensor in tensors]):
+        on_host = all(map(_is_cpu, tensors) if self.in_bulk else [tensor.is_cpu for tensor in tensors])
+        if not on_host or (self.edits and any([edit.strays() for edit in self.edits])):
             self._bring_together()
         return self
 
@@ -135,9 +136,19 @@ class Plan:
                 is_direct = source.numel() * source.itemsize > SMALL_BYTES or (self.non_blocking and target.is_cpu)
                 if not (copies_itself and is_direct):
                     strays.setdefault(target.device, []).append(number)
-        for device, numbers in strays.items():
-            for number, moved in zip(numbers, move_all([sources[number] for number in numbers], device)):
-                sources[number] = moved
+        edits: dict[torch.device, list[Edit]] = {}
+        for edit in [edit for edit in self.edits if edit.strays()]:
+            edits.setdefault(edit.memory()[0].device, []).append(edit)
+        for device in [*strays, *[device for device in edits if device not in strays]]:
+            numbers, waiting = strays.get(device, []), edits.get(device, [])
+            moved = move_all([sources[n] for n in numbers] + [t for edit in waiting for t in edit.strays()], device)
+            for number, tensor in zip(numbers, moved):
+                sources[number] = tensor
+            start = len(numbers)
+            for edit in waiting:
+                stop = start + len(edit.strays())
+                edit.receive(moved[start:stop])
+                start = stop
 
     def _check_twins(self) -> None:
         seen: dict[Any, Any] = {}

@@ -225,6 +225,12 @@ class _LinkedWrite(Edit):
     def memory(self) -> list[Tensor]:
         return self.edit.memory()
 
+    def strays(self) -> list[Tensor]:
+        return self.edit.strays()
+
+    def receive(self, tensors: list[Tensor]) -> None:
+        self.edit.receive(tensors)
+
     def target(self) -> object:
         return self.edit.target()
 

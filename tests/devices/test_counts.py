@@ -81,7 +81,8 @@ def test_rows_from_the_host(host, index, index_copies):
     there, rows = host.to(SIM), host.flip(0)[index].clone()
     _, spent = cost(lambda: there.__setitem__(index, rows))
     host[index] = rows
-    assert there == host and spent["h2d"] <= 3 + index_copies and spent["sync"] <= ("r" in host)
+    # Scattered rows of a Ragged take an index of their own, for their values.
+    assert there == host and transfers(spent) == (3 + index_copies * (1 + ("r" in host)), 0, 0)
 
 
 READS = {
@@ -202,3 +203,24 @@ def test_one_launch_for_each_dtype(host, name):
     result, spent = cost(lambda: LAUNCHES[name](there, other, scalar))
     assert result == LAUNCHES[name](host, host * 3, two)
     assert spent["launch"] <= 3 + 2 * ("r" in host) and spent["sync"] == 0
+
+
+def test_lengths_that_were_made_on_the_device_are_fetched_once():
+    ragged = kb.Ragged.from_lengths(torch.arange(6, device=SIM), torch.tensor([3, 1, 2], device=SIM))
+    rows, spent = cost(lambda: [ragged[0], ragged[2], ragged[1:].values])
+    assert [row.tolist() for row in rows] == [[0, 1, 2], [4, 5], [3, 4, 5]] and transfers(spent) == (0, 1, 1)
+
+
+def test_a_buffer_appends_a_host_row_with_one_copy(dense):
+    buffer = kb.Buffer(16, device=SIM)
+    buffer.extend(dense)
+    _, spent = cost(lambda: buffer.append(dense[3]))
+    assert (spent["h2d"], spent["d2h"], spent["launch"]) == (1, 0, 0) and buffer[-1] == dense[3]
+
+
+def test_a_buffer_samples_in_two_launches(dense):
+    buffer = kb.Buffer(16, device=SIM)
+    buffer.extend(dense)
+    batch, spent = cost(lambda: buffer.sample(5))
+    assert (spent["launch"], *transfers(spent)) == (2, 1, 0, 0)
+    assert batch.device == SIM and batch == dense[batch["k0"][:, 0].long().cpu() // 2]

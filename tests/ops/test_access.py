@@ -241,3 +241,20 @@ def test_an_attribute_with_rows_is_refused():
 
     with pytest.raises(AttributeError, match=r"b\['adv'\]"):
         Step(obs=[1, 2]).adv = torch.ones(2)
+
+
+def test_a_subclass_may_keep_a_scalar_as_an_attribute():
+    class Timed(BatchedDict):
+        pass
+
+    b = Timed(x=[1, 2])
+    b.seconds = torch.tensor(1.5)
+    assert b.seconds == 1.5 and list(b) == ["x"]
+
+
+def test_a_keyword_of_update_wins_over_a_row_s_string():
+    b = BatchedDict(x=[1, 2], id=["a", "b"])
+    row = b[0]
+    row.update(b[1], id="z")
+    b["id"][1] = "c"
+    assert row["id"] == "z" and b["id"] == ["a", "c"]

@@ -20,7 +20,9 @@ def test_rows(tree):
 def test_batches(tree, n, shuffle, drop_last):
     count = tree.size[0]
     b = tree.build() | {"row": tree.rows()}
-    found = list(b.batches(n, shuffle, drop_last, torch.Generator("cuda" if DEVICE == "cuda" else "cpu").manual_seed(n)))
+    found = list(
+        b.batches(n, shuffle, drop_last, torch.Generator("cuda" if DEVICE == "cuda" else "cpu").manual_seed(n))
+    )
     assert [part.size(0) for part in found] == [n] * (count // n) + [count % n] * bool(count % n and not drop_last)
     numbers = [row for part in found for row in part["row"].flatten().tolist()]
     assert sorted(set(numbers)) == (sorted(numbers) if shuffle else numbers)

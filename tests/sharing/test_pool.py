@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from torch.utils._pytree import tree_map
 
 from keyedbatch import BatchedDict, Column, Ragged
-from tests.strategies import check_invariant, nest
+from tests.strategies import DEVICE, check_invariant, nest
 
 SHIFT = 6  # Adding this to a tag keeps the lengths of its rows.
 
@@ -50,7 +50,7 @@ def rows_of(tags):
         "r": Ragged(nest([row["r"] for row in rows], (1, *size)), dtype=torch.float32),
         "inner": inner | {"half": inner["half"][None]},
     }
-    return BatchedDict(leaves, (1, *size))[0]
+    return BatchedDict(leaves, (1, *size)).to(DEVICE)[0]
 
 
 def same_tensors(tags):
