@@ -6,6 +6,7 @@ import warnings
 import torch
 
 SUITES = [
+    "jobs",
     "container",
     "sharing",
     "uneven",
