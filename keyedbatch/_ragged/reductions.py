@@ -62,7 +62,10 @@ def _reduce(flat: Flat, how: Reduction, dim: Dims | None, *, keepdim: bool) -> F
             values, counts = _merged(values, [0, *features]), counts * math.prod([values.shape[n] for n in features])
         if how == "argmax" or how == "argmin":
             cause, remedy = f"{how} has no answer for an empty run", "drop the empty ones first"
-            flat.check_runs(depth, counts > 0, error=ValueError, cause=cause, remedy=remedy)
+            if len(dims) > 1:
+                cause += ", which here is all the values in the reduced dims"
+            runs = Flat(values, [*flat.levels[:depth], shaped(counts, flat.levels[depth].shape)])
+            runs.check_runs(depth, counts > 0, error=ValueError, cause=cause, remedy=remedy)
         result = reduce_runs(values, counts, how)
     if keepdim:
         result = _with_dims(result, [position - first + 1 for position in dims])

@@ -16,6 +16,7 @@ from keyedbatch._rules.dtypes import is_inexact
 Reduction: TypeAlias = Literal["sum", "mean", "amax", "amin", "argmax", "argmin", "any", "all", "logsumexp"]
 
 _UFUNCS: dict[str, Any] = {"sum": np.add, "amax": np.maximum, "amin": np.minimum}
+_DOUBLES = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
 
 def as_inexact(values: Tensor) -> Tensor:
@@ -24,6 +25,20 @@ def as_inexact(values: Tensor) -> Tensor:
 
 def _accumulator(values: Tensor) -> Tensor:
     return widened(values) if is_inexact(values.dtype) else values.long()
+
+
+def _has_doubles(values: Tensor) -> bool:
+    return values.is_cpu or values.is_cuda
+
+
+def _terms(values: Tensor, counts: Tensor) -> Tensor:
+    """The values in a dtype in which adding them one by one does not drift over a long run."""
+    if values.dtype not in _DOUBLES or not _has_doubles(values):
+        return values
+    # With features the copy is far larger than the index, so it is spared where all runs are known to be short.
+    if values.ndim > 1 and is_readable(counts) and longest(counts) <= LONG_RUN:
+        return values
+    return values.to(_DOUBLES[values.dtype])
 
 
 def _on_host(values: Tensor, counts: Tensor, how: str) -> Tensor:
@@ -45,13 +60,10 @@ def _fold(values: Tensor, counts: Tensor, how: str) -> Tensor:
     # The result has a spare row, since inductor fails to compile a scatter into a single one.
     runs, shape = runs_of(counts, values.shape[0]), (counts.shape[0] + 1, *values.shape[1:])
     if how == "sum":
-        # Adding one by one drifts over a long run. Without features, float64 takes no more memory than the index.
-        precise = values.dtype is torch.float32 and values.ndim == 1 and (values.is_cpu or values.is_cuda)
-        terms = values.double() if precise else values
+        terms = _terms(values, counts)
         return terms.new_zeros(shape).index_add(0, runs, terms)[:-1].to(values.dtype)
-    # Starting from 0 would take a share of the gradient of a result that is 0.
-    beyond = -math.inf if how == "amax" else math.inf
-    start = values.new_full(shape, beyond if values.is_floating_point() else 0)
+    # A start that equals the result takes a share of its gradient, and NaN alone equals nothing.
+    start = values.new_full(shape, math.nan if values.is_floating_point() else 0)
     index = widen(runs, values.ndim, 1).expand_as(values)
     result = start.scatter_reduce(0, index, values, how, include_self=False)[:-1]
     return result.masked_fill(widen(counts, values.ndim, 1) == 0, 0)
@@ -66,7 +78,7 @@ def _position_of(values: Tensor, counts: Tensor, how: str) -> Tensor:
 
 def _log_sum_exp(values: Tensor, counts: Tensor) -> Tensor:
     # The shift cancels, so it needs no gradient. An infinite one would turn the run into NaN.
-    shift = _fold(values.detach(), counts, "amax").nan_to_num(0, 0, 0)
+    shift = _fold(values.detach().real, counts, "amax").nan_to_num(0, 0, 0)
     return _fold((values - repeated(shift, counts, values.shape[0])).exp(), counts, "sum").log() + shift
 
 
@@ -75,7 +87,7 @@ def reduce_runs(values: Tensor, counts: Tensor, how: Reduction) -> Tensor:
     if how == "any":
         return _fold(values.bool().long(), counts, "sum") > 0
     if how == "all":
-        return _fold(values.logical_not().long(), counts, "sum") == 0
+        return _fold(values.bool().logical_not().long(), counts, "sum") == 0
     if how == "logsumexp":
         values = as_inexact(values)
         return _log_sum_exp(widened(values), counts).to(values.dtype)
@@ -83,6 +95,9 @@ def reduce_runs(values: Tensor, counts: Tensor, how: Reduction) -> Tensor:
         return _position_of(_accumulator(values.detach()), counts, "amax" if how == "argmax" else "amin")
     if how == "amax" or how == "amin":
         return _fold(_accumulator(values), counts, how).to(values.dtype)
+    if how == "mean" and not is_inexact(values.dtype):  # Their sum as integers could wrap.
+        floats = values.double() if _has_doubles(values) else as_inexact(values)
+        return reduce_runs(floats, counts, how).to(torch.get_default_dtype())
     result = _fold(_accumulator(values), counts, "sum")
     if how == "mean":
         result = result / widen(counts, values.ndim, 1).clamp(min=1)
