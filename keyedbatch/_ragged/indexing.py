@@ -4,11 +4,14 @@ from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from keyedbatch._ragged.cuts import picked, sliced, unsqueezed
-from keyedbatch._ragged.flat import Flat
-from keyedbatch._rules.dims import as_int
+from keyedbatch._ragged.cuts import as_position, slice_runs, take_items
+from keyedbatch._ragged.flat import Flat, first_failure, named, shaped
+from keyedbatch._ragged.levels import ranges, steps_in
+from keyedbatch._ragged.runs import repeated
+from keyedbatch._rules.dims import Names
 from keyedbatch._rules.indices import consumed, convert, makes_views, resolve_index
 
 
@@ -46,7 +49,7 @@ def split_index(index: Any, flat: Flat) -> Index:
             parts[0 if in_batch else 1 if dim < ndim else 2].append(item)
             dim += consumed(item)
     rows, levels, features = parts
-    if not makes_views(tuple(rows)) and not makes_views(tuple(features)):
+    if not makes_views((*rows, *levels)) and not makes_views(tuple(features)):
         raise IndexError("a Ragged cannot pair a tensor index of rows with one of features; index it in two steps")
     return Index(_trimmed(rows), _trimmed(levels), _trimmed(features))
 
@@ -59,25 +62,118 @@ def inside_features(values: Tensor, leading: int, items: tuple[Any, ...]) -> tup
     return resolved
 
 
-def cut(flat: Flat, items: tuple[Any, ...]) -> Flat | Tensor:
-    """Apply an item to each level in turn, from the outermost."""
-    depth = 0
-    for item in items:
-        if item is None:
-            flat, depth = unsqueezed(flat, flat.batch_dims + depth), depth + 1 if depth else 0
-        elif isinstance(item, slice):
-            flat, depth = flat if _is_full(item) else sliced(flat, depth, item), depth + 1
+class Picked(NamedTuple):
+    """Some rows, still among the others, so that cutting them costs no more than the result.
+
+    Attributes:
+        source: What holds them.
+        rows: Their flat positions in `source`, in their batch shape. None stands for all rows.
+        names: Their names.
+    """
+
+    source: Flat
+    rows: Tensor | None
+    names: Names
+
+
+class Cut(NamedTuple):
+    """Where the result of an index lies in `source`.
+
+    Attributes:
+        size: The result's batch size.
+        levels: Its levels, down to the last that the index reaches, each as a flat tensor.
+        depth: The depth of that level in `source`.
+        starts: The positions of the picked items of that level, or with `counts`, those of ranges of them.
+        whole: Whether all items are picked, so that the sizes of the results are known.
+    """
+
+    source: Flat
+    size: tuple[int, ...]
+    levels: list[Tensor]
+    names: list[str | None]
+    depth: int
+    starts: Tensor
+    counts: Tensor | None
+    whole: bool
+
+    def read(self) -> Flat | Tensor:
+        """A copy of the items. If no level is left, that is a tensor."""
+        if self.counts is None:
+            return self._holding(*take_items(self.source, self.depth, self.starts))
+        return self._holding(*self.source.copy_items(self.depth, self.starts, self.counts, whole=self.whole))
+
+    def places(self) -> Flat | Tensor:
+        """What `read` gives, with the position of each value in its place."""
+        picks = self.starts if self.counts is None else ranges(self.starts, self.counts)
+        if self.depth == len(self.source.levels) - 1:
+            return self._holding([], picks)
+        return self._holding(*self.source.below(self.depth + 1).find(picks))
+
+    def _holding(self, below: list[Tensor], values: Tensor) -> Flat | Tensor:
+        levels = [*self.levels, *below]
+        if not levels:
+            return shaped(values, self.size)
+        return Flat(values, [shaped(levels[0], self.size), *levels[1:]], named(self.names))
+
+
+def _of_runs(numbers: Tensor, runs: Tensor | None) -> Tensor:
+    return numbers if runs is None else numbers.index_select(0, runs)
+
+
+def _position_in(source: Flat, depth: int, runs: Tensor | None, lengths: Tensor, index: Any) -> int | Tensor:
+    """An int as a position from the start of each of these runs, which must all have it."""
+    position = as_position(index)
+    cause = "the index is out of range" if torch.compiler.is_compiling() else f"index {int(index)} is out of range"
+    remedy = "drop the short rows first, or use a slice"
+    short = first_failure(lengths > (position if position >= 0 else -position - 1), f"{cause}; {remedy}")
+    if short is not None:
+        raise IndexError(
+            f"{cause}: {source.describe_run(depth, short if runs is None else int(runs[short]))}; {remedy}"
+        )
+    return position if position >= 0 else lengths + position
+
+
+def cut(picked: Picked, items: tuple[Any, ...]) -> Cut:
+    """Follow an item into each level in turn, from the outermost. Only lengths are read, and only of picked runs."""
+    source, rows = picked.source, picked.rows
+    size = tuple(source.batch_size if rows is None else rows.shape)
+    runs = None if rows is None else rows.flatten().to(source.values.device)
+    old_names = list(picked.names or [None] * (len(size) + len(source.levels)))
+    names, level_names = old_names[: len(size)], old_names[len(size) :]
+    levels: list[Tensor] = []
+    depth, items = 0, (*items, slice(None)) if items[-1] is None else items
+    for number, item in enumerate(items):
+        lengths = _of_runs(source.levels[depth].flatten(), runs)
+        if item is None:  # Before any level it is a batch dimension, and after one, a level whose lengths are all 1.
+            size, levels = (size, [*levels, torch.ones_like(lengths)]) if levels else ((*size, 1), levels)
+            names.append(None)
+            continue
+        starts, counts = _of_runs(source.offsets[depth][:-1], runs), None
+        if isinstance(item, slice):
+            first, *rest = *levels, lengths
+            so_far = Flat(source.values, [shaped(first, size), *rest])
+            starts, counts, step = slice_runs(so_far, len(levels), item, starts)
+            levels.append(counts)
+            names.append(level_names[depth])
+            if step != 1:
+                steps = steps_in(counts).mul_(step)
+                starts, counts = steps.add_(repeated(starts, counts, steps.shape[0])), None
         elif makes_views(item):
-            result = picked(flat, depth, as_int(item))
-            if isinstance(result, Tensor):  # It was the last level, so this was the last item.
-                return result
-            flat = result
+            starts = starts + _position_in(source, depth, runs, lengths, item)
+        elif not (size or levels) and consumed(item) == 1:  # The items of a single run are rows in their turn.
+            chosen = torch.arange(int(lengths), device=lengths.device)[item]
+            size, names, starts = tuple(chosen.shape), [None] * chosen.ndim, starts + chosen.flatten()
         else:
             raise IndexError(
                 "across rows, a ragged level takes an int or a slice. For a position per row use narrow(), and to "
                 "filter use a Ragged mask"
             )
-    return flat
+        whole = runs is None and _is_full(item)
+        if number < len(items) - 1:
+            depth += 1
+            if not whole:
+                runs = starts if counts is None else ranges(starts, counts)
+    return Cut(source, size, levels, [*names, *level_names[depth + 1 :]], depth, starts, counts, whole)
 
 
 def is_integer(item: Any) -> bool:

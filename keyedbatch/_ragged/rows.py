@@ -10,14 +10,14 @@ from torch import Tensor
 from keyedbatch._ragged.build import read_rows
 from keyedbatch._ragged.cuts import with_runs
 from keyedbatch._ragged.flat import Flat
-from keyedbatch._ragged.indexing import Index, cut, inside_features, is_integer, split_index
+from keyedbatch._ragged.indexing import Index, Picked, cut, inside_features, is_integer, split_index
 from keyedbatch._ragged.operands import dense_rows, is_per_row, paired
 from keyedbatch._ragged.places import Place
 from keyedbatch._ragged.runs import keep, take_values
 from keyedbatch._ragged.sharing import Sharing
 from keyedbatch._ragged.storage import Storage, ValuesWrite
 from keyedbatch._rules.dtypes import cast, fill_value, signed
-from keyedbatch._rules.indices import makes_views, resolve_index
+from keyedbatch._rules.indices import getter, makes_views, resolve_index, row_numbers
 from keyedbatch._rules.writable import check_writable
 from keyedbatch._sharing import Edit, locked
 
@@ -37,8 +37,9 @@ class Rows(Sharing):
     def __getitem__(self, index: Any) -> Any:
         """Index as the list of rows would be: first the batch dimensions, then each level, then the features.
 
-        Across rows, a level takes an int or a slice, and the result is a copy. The bounds of the slice may be tensors
-        with a number for each row. A `Ragged` of bools keeps the values where it is True.
+        Across rows, a level takes an int or a slice. The bounds of the slice may be tensors with a number for each
+        row. A `Ragged` of bools keeps the values where it is True. An index that reaches a level or a feature of
+        several rows gives a copy.
 
         >>> r = kb.Ragged([[1, 2, 3], [4]])
         >>> r[:, :2].tolist(), r[:, -1], r[r > 2].tolist()
@@ -49,14 +50,53 @@ class Rows(Sharing):
         if not isinstance(index, tuple):
             return self._rows(index)
         if len(index) > len(self.batch_size) and is_integer(index[0]):
-            return self[int(index[0])][index[1:]]
+            row = self[int(index[0])]
+            try:
+                return row[index[1:]]
+            except IndexError as error:
+                raise self._with_our_row(error, index) from None
         parts = split_index(index, self._layout())
         if not (parts.levels or parts.features):
             return self._rows(parts.rows)
-        if not parts.rows:
-            return self._inside(self._flat, parts)
-        place = self._place_of(parts.rows)
-        return self._inside(place.read(place.store.flat), parts)
+        if not parts.levels:
+            return self._features(parts)
+        picked = _picked(self._place_of(parts.rows)) if parts.rows else _all_of(self._flat)
+        try:
+            found = cut(picked, parts.levels)
+        except IndexError as error:
+            raise self._with_our_row(error, index) from None
+        result = found.read()
+        if isinstance(result, Tensor):
+            return result[inside_features(result, len(found.size), parts.features)] if parts.features else result
+        if parts.features:
+            result = result.with_values(result.values[inside_features(result.values, 1, parts.features)])
+        return self._settled(result)
+
+    def _features(self, index: Index) -> Any:
+        """A copy of some features. A view could reach our values only where the rows happen to be consecutive."""
+        place = self._place_of(index.rows) if index.rows else None
+        flat = self._flat if place is None else place.read(place.store.flat)
+        values = flat.values[inside_features(flat.values, 1, index.features)]
+        if makes_views(index.features):
+            values = values.clone(memory_format=torch.contiguous_format)
+        return self._settled(flat.with_values(values))
+
+    def _with_our_row(self, error: IndexError, index: Any) -> IndexError:
+        """If `error` is about a short run, one that names it among our rows, not those of a store or of one row."""
+        flat = self._flat
+        try:
+            parts = split_index(index, flat)
+            rows = getter(resolve_index(parts.rows, flat.batch_size)[0])(
+                row_numbers(flat.batch_size, device=flat.values.device)
+            )
+        except IndexError:
+            return error
+        if parts.levels and makes_views(parts.levels):
+            try:
+                cut(Picked(flat, rows, None), parts.levels)
+            except IndexError as ours:
+                return ours
+        return error
 
     def _rows(self, index: Any) -> Any:
         place = self._place_of(index)
@@ -66,28 +106,17 @@ class Rows(Sharing):
         items = resolve_index(index, self.batch_size)[0]
         return self._place_at(items, batch_dims=len(self.batch_size), views=makes_views(items))
 
-    def _rows_to_write(self, index: tuple[Any, ...], *, with_grad: bool) -> tuple[Flat, Edit]:
-        """Some rows, and what must follow a write in place to their values."""
-        if not index:
+    def _rows_to_write(self, index: Index, *, with_grad: bool) -> tuple[Picked, Edit]:
+        """The rows that `index` picks, and what must follow a write in place to the values of their source."""
+        if not index.rows:
             flat = self._flat
-            return flat, self._plan_values_write(flat.values, with_grad=with_grad)
-        place = self._place_of(index)
-        flat = place.read(place.store.flat)
-        return flat, ValuesWrite(place, flat.values, is_copy=place.span() is None, with_grad=with_grad)
-
-    def _inside(self, flat: Flat, index: Index) -> Any:
-        """Apply the items for levels and features to the rows that the others have picked."""
-        try:
-            result = cut(flat, index.levels)
-        except IndexError as error:
-            if not index.rows:
-                raise
-            raise IndexError(f"among the rows that the index picks, {error}") from None
-        if not index.features:
-            return result if isinstance(result, Tensor) else self._settled(result)
-        if isinstance(result, Tensor):
-            return result[inside_features(result, result.ndim - flat.values.ndim + 1, index.features)]
-        return self._settled(result.with_values(result.values[inside_features(result.values, 1, index.features)]))
+            return _all_of(flat), self._plan_values_write(flat.values, with_grad=with_grad)
+        place = self._place_of(index.rows)
+        picked = _picked(place) if index.levels else _all_of(place.read(place.store.flat))
+        if picked.rows is not None:
+            place.check_writable(with_grad=with_grad)
+        is_copy = picked.rows is None and place.span() is None
+        return picked, ValuesWrite(place, picked.source.values, is_copy=is_copy, with_grad=with_grad)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Replace whole rows by others of any lengths, or write inside rows, which keeps their lengths.
@@ -109,37 +138,64 @@ class Rows(Sharing):
         with locked():
             value = value._flat if isinstance(value, Storage) else value
             with_grad = getattr(value.values if isinstance(value, Flat) else value, "requires_grad", False)
-            flat, finish = self._rows_to_write(parts.rows, with_grad=with_grad)
+            picked, finish = self._rows_to_write(parts, with_grad=with_grad)
+            flat = picked.source
             if not torch.compiler.is_compiling():
                 check_writable(flat.values, with_grad=with_grad)
-            _write_inside(flat, parts, None if mask is None else mask._flat, value)
+            if mask is not None:
+                _write_at(flat.values, _places_of(flat, mask._flat), (), value)
+            elif parts.levels:
+                try:
+                    found = cut(picked, parts.levels)
+                except IndexError as error:
+                    raise self._with_our_row(error, index) from None
+                _write_at(flat.values, found.places(), parts.features, value)
+            else:
+                _assign(flat, parts.features, value)
             finish.commit()
 
 
-def _filter(flat: Flat, mask: Flat) -> Flat:
+def _all_of(flat: Flat) -> Picked:
+    return Picked(flat, None, flat.names)
+
+
+def _picked(place: Place) -> Picked:
+    whole = place.store.flat
+    if place.positions.ndim > place.batch_dims:  # Some of its levels are batch dimensions of the store.
+        return _all_of(place.read(whole))
+    runs = whole.below(place.depth)
+    return Picked(runs.with_values(runs.values.detach()) if place.detached else runs, place.positions, place.names)
+
+
+def _check_mask(flat: Flat, mask: Flat) -> None:
     if mask.values.dtype is not torch.bool or mask.values.ndim != 1:
         raise IndexError(f"a Ragged index holds one bool for each value, found {mask.values.dtype} {mask.describe()}")
     flat.check_lengths(mask)
+
+
+def _filter(flat: Flat, mask: Flat) -> Flat:
+    _check_mask(flat, mask)
     values, counts = keep(flat.values, flat.offsets[-1], mask.values)
     return with_runs(flat, len(flat.levels) - 1, counts, ([], values))
 
 
-def _write_inside(flat: Flat, index: Index, mask: Flat | None, value: Any) -> None:
-    """Write to the values that the mask, or else the items for the levels, pick."""
-    if mask is None and not index.levels:
-        _assign(flat, index.features, value)
-        return
-    # The same index, applied to the values' numbers, tells where they are. The work is done on a copy of those values.
-    numbered = flat.with_values(torch.arange(flat.values.shape[0], device=flat.values.device))
-    found = cut(numbered, index.levels) if mask is None else _filter(numbered, mask)
+def _places_of(flat: Flat, mask: Flat) -> Flat:
+    """What `_filter` gives, with the position of each value in its place."""
+    _check_mask(flat, mask)
+    picks = mask.values.nonzero().view(-1)
+    return with_runs(flat, len(flat.levels) - 1, torch.searchsorted(picks, flat.offsets[-1]).diff(), ([], picks))
+
+
+def _write_at(values: Tensor, found: Flat | Tensor, features: tuple[Any, ...], value: Any) -> None:
+    """Write to these features of the values whose positions `found` holds. The work is done on a copy of them."""
     places = found if isinstance(found, Tensor) else found.values
-    part = take_values(flat.values, places.flatten())
+    part = take_values(values, places.flatten())
     if isinstance(found, Tensor):
         dense = part.view((*places.shape, *part.shape[1:]))
-        dense[inside_features(dense, places.ndim, index.features)] = _as_values(value, part)
+        dense[inside_features(dense, places.ndim, features)] = _as_values(value, part)
     else:
-        _assign(found.with_values(part), index.features, value)
-    signed(flat.values).index_put_((places.flatten(),), signed(part))
+        _assign(found.with_values(part), features, value)
+    signed(values).index_put_((places.flatten(),), signed(part))
 
 
 def _assign(flat: Flat, features: tuple[Any, ...], value: Any) -> None:
