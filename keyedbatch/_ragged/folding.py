@@ -66,7 +66,10 @@ class Folding(Storage):
         batch_dims = mask.ndim - 1 if batch_dims is None else as_int(batch_dims)
         if not 0 < batch_dims < mask.ndim:
             raise ValueError(f"batch_dims is 1 to {mask.ndim - 1} for this mask, found {batch_dims}")
-        real = cast(mask, torch.bool)
+        try:
+            real = cast(mask, torch.bool)
+        except ValueError:
+            raise ValueError("a mask holds only 0 and 1; to keep all that is not 0, pass mask != 0") from None
         values, levels = take_any_dtype(lambda t: t[real], padded), [real.sum(-1)]
         while levels[0].ndim > batch_dims:
             filled = levels[0] > 0

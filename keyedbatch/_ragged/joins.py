@@ -16,22 +16,28 @@ from keyedbatch._rules.dims import Dim
 def cat(parts: Sequence[Flat | Tensor], dim: Dim) -> Flat:
     lead = _lead(parts)
     position = lead.dim(dim)
-    return _cat(_alike(lead, parts, position - lead.batch_dims), position)
+    # As in torch, `torch.tensor([])` joins anything.
+    numbered = [(n, part) for n, part in enumerate(parts) if not (isinstance(part, Tensor) and _is_nothing(part))]
+    return _cat(_alike(lead, numbered, position - lead.batch_dims), position)
 
 
 def stack(parts: Sequence[Flat | Tensor], dim: Dim) -> Flat:
     lead = _lead(parts)
     position = lead.dim(dim, added=1)
     depth = position - lead.batch_dims
-    flats = _alike(lead, parts, depth if depth > 0 else -1)  # Just before the levels, it adds a batch dimension.
+    flats = _alike(lead, list(enumerate(parts)), depth if depth > 0 else -1)  # Depth 0 adds a batch dimension.
     if position == 0:
         return join(flats, torch.stack)
     return _cat([unsqueezed(flat, position) for flat in flats], position)
 
 
+def _is_nothing(tensor: Tensor) -> bool:
+    return tensor.ndim == 1 and tensor.shape[0] == 0
+
+
 def _is_blank(flat: Flat) -> bool:
     """Whether it may have come from lists that hold nothing, which cannot show their depth or their features."""
-    return flat.values.ndim == 1 and flat.values.shape[0] == 0
+    return _is_nothing(flat.values)
 
 
 def _lead(parts: Sequence[Flat | Tensor]) -> Flat:
@@ -41,15 +47,18 @@ def _lead(parts: Sequence[Flat | Tensor]) -> Flat:
     for flat in flats[1:]:
         if (flat.rank, flat.ndim) > (lead.rank, lead.ndim):
             lead = flat
+    for part in parts:
+        if isinstance(part, Tensor) and part.ndim > lead.rank and _is_blank(lead):
+            lead = lead.with_values(lead.values.view(0, *part.shape[lead.ndim :]))
     return lead.lowered(min([flat.batch_dims for flat in flats]))
 
 
-def _alike(lead: Flat, parts: Sequence[Flat | Tensor], depth: int) -> list[Flat]:
-    """All operands with the batch dimensions, levels and names of `lead`, for a join at this depth."""
-    if depth < 0 and any([isinstance(part, Tensor) for part in parts]):
+def _alike(lead: Flat, parts: Sequence[tuple[int, Flat | Tensor]], depth: int) -> list[Flat]:
+    """The numbered operands with the batch dimensions, levels and names of `lead`, for a join at this depth."""
+    if depth < 0 and any([isinstance(part, Tensor) for _, part in parts]):
         raise ValueError("along a batch dimension a Ragged joins only another; convert tensors with kb.Ragged")
     flats = []
-    for number, part in enumerate(parts):
+    for number, part in parts:
         device = part.device if isinstance(part, Tensor) else part.values.device
         if device != lead.values.device:
             raise ValueError(f"the operands are on {lead.values.device} and {device}; move them to one with to()")
@@ -61,6 +70,11 @@ def _alike(lead: Flat, parts: Sequence[Flat | Tensor], depth: int) -> list[Flat]
                 "dimensions, levels and features included; add some, as x[:, None] does"
             )
         flat = _from_tensor(lead, part, depth) if isinstance(part, Tensor) else part.lowered(lead.batch_dims)
+        if depth >= 0 and flat.batch_size != lead.batch_size:
+            raise ValueError(
+                f"a join inside rows takes the same number of rows in all operands, found {lead.describe()} and "
+                f"{flat.describe()}; pick the same rows of each, or join along dim 0"
+            )
         flat = deepened(flat, len(lead.levels))
         flats.append(flat if flat.names == lead.names else Flat(flat.values, flat.levels, lead.names))
     return flats

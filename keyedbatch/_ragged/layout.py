@@ -13,6 +13,7 @@ from keyedbatch._ragged.levels import longest, ranges
 from keyedbatch._ragged.masks import Side, check_side, host_mask, length_mask, spread_over, too_large
 from keyedbatch._ragged.pad import Lengths, grow
 from keyedbatch._ragged.runs import on_host, put_values
+from keyedbatch._rules.dims import as_int
 from keyedbatch._rules.dtypes import fill_value
 
 
@@ -20,6 +21,9 @@ def layout_of(flat: Flat, *, side: Side, length: Lengths = None, multiple_of: Le
     """A level whose `length` is given gets a size that does not depend on the data."""
     check_side(side)
     count = len(flat.levels)
+    for given in length if isinstance(length, Sequence) else [length]:
+        if given is not None and as_int(given) < 0:
+            raise ValueError(f"length= must not be negative, found {length}; leave it out to pad to the longest")
     widths = [-1] * count if length is None else grow([-1] * count, count, 0, length, None)
     for depth, level in enumerate(flat.levels):
         if widths[depth] < 0:

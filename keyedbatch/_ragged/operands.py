@@ -42,6 +42,11 @@ def _paired_flat(lead: Flat, other: Flat) -> Tensor:
     if missing > 0 and lead.rank == other.rank and all([size == 1 for size in other.values.shape[1 : 1 + missing]]):
         ours.check_lengths(theirs, depth=depth)
         return ours.below(depth).per_value(other.values.flatten(0, missing))
+    if missing > 0:
+        raise ValueError(
+            f"Ragged operands have different numbers of levels: {lead.describe()} and {other.describe()}; if one comes "
+            "from a reduction, pass keepdim=True to it"
+        )
     ours.check_lengths(theirs)
     if lead.rank != other.rank:
         raise ValueError(

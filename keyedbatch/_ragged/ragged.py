@@ -201,6 +201,11 @@ class Ragged(Maths, Casts, IntegerCasts, Nestable, Shapes, Reductions, Folding):
         operands = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Ragged)]
         if name in _ON_VALUES or (name == "where" and len(args) + len(kwargs) > 1):
             return operands[0]._pointwise(func, args, kwargs)
+        if name in ("max", "min"):
+            raise TypeError(
+                f"{name} does not take a Ragged; use a{name}() for the values, arg{name}() for their positions, or "
+                f"{name}imum() for two operands"
+            )
         raise TypeError(f"{name} does not take a Ragged; run it on values and use with_values()")
 
 

@@ -1,6 +1,7 @@
 """Chosen cases for operations along a `Ragged`'s own dims: precision, dtypes, writes, spellings and refusals."""
 
 import math
+import sys
 import tracemalloc
 
 import numpy as np
@@ -113,12 +114,101 @@ def test_second_gradients():
 def test_long_runs_need_no_index_of_their_values(cut):
     r = Ragged([ones(100_000, dtype=torch.uint8)] * 2)
     mask = r > 0
+    assert allocated(lambda: cut(r, mask)) < 1.3 * 200_000
+
+
+def allocated(call):
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         tracemalloc.start()
-        cut(r, mask)
+        call()
         by_numpy = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert by_numpy + sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < 1.3 * 200_000
+    return by_numpy + sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+
+@pytest.mark.parametrize("index", [np.s_[:, -1], np.s_[[2, 0], :10], np.s_[::2, :10], np.s_[::2, ..., 5:10]])
+@pytest.mark.parametrize("lengths", [[[10**6] * 3], [[1, 1, 1], [10**6] * 3]])
+def test_a_cut_costs_only_the_values_that_it_picks(index, lengths):
+    r = Ragged.from_lengths(ones(3 * 10**6, dtype=torch.uint8), *lengths)
+    index = index if ... in index else (index[0], ..., index[1])
+    assert allocated(lambda: r[index]) < 100_000
+    assert allocated(lambda: r.__setitem__(index, 0)) < 100_000
+    assert r[index].sum() == 0
+
+
+def with_features():
+    return Ragged.from_lengths(torch.arange(12.0).view(6, 2), [3, 1, 2])
+
+
+@pytest.mark.parametrize("picks", [np.s_[:], np.s_[:2], np.s_[::2]])
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda r, picks: r[picks, :, 0],
+        lambda r, picks: r[picks][..., 0],
+        lambda r, picks: r[picks, ..., None],
+        lambda r, picks: r[picks].narrow(2, 0, 2),
+    ],
+)
+def test_an_index_into_features_is_a_copy_whatever_the_layout(picks, cut):
+    r = with_features()
+    cut(r, picks).mul_(0)
+    assert r == with_features()
+
+
+def test_a_new_level_is_a_copy():
+    r = docs()
+    r[:, :, None].mul_(0)
+    assert r.tolist() == DOCS
+
+
+def test_assigning_to_features():
+    r = with_features()
+    r[..., 0] = 0
+    r[::2][..., 0] += 1
+    r[1:, :, 1] *= 2
+    assert r.tolist() == [[[1, 1], [1, 3], [1, 5]], [[0, 14]], [[1, 18], [1, 22]]]
+
+
+def test_a_list_picks_inner_rows_of_one_row_for_a_write():
+    r = docs()
+    r[0, [1, 0], 0] = tensor([8, 9])
+    assert r.tolist() == [[[9, 2], [8]], DOCS[1]]
+
+
+def test_the_mean_of_large_integers():
+    r = Ragged([[1_700_000_000 * 10**9] * 6, []])
+    assert_close([r.mean(1), r.pool("mean")], [tensor([1.7e18, 0])] * 2)
+
+
+@pytest.mark.parametrize(("length", "features"), [(100_000, 2), (3_000_000, 1)])
+def test_a_long_sum_with_features_does_not_drift(length, features):
+    r = Ragged.from_lengths(torch.full((length, features), 0.1), [length])
+    assert_close(r.sum(1), torch.full((1, features), length / 10))
+    assert_close(r.mean(1), torch.full((1, features), 0.1))
+
+
+@pytest.mark.parametrize("how", ["amax", "amin"])
+@pytest.mark.parametrize("extreme", [-math.inf, 0.0, math.inf])
+def test_an_extreme_gets_the_whole_gradient(how, extreme):
+    values = torch.full((3,), extreme, requires_grad=True)
+    getattr(Ragged.from_lengths(values, [1, 0, 2]), how)(1).sum().backward()
+    assert values.grad.tolist() == [1, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("how", ["amax", "amin"])
+def test_forward_and_second_gradients_of_extremes_beside_an_empty_run(how):
+    def extremes(values):
+        return getattr(Ragged.from_lengths(values, [1, 0, 2]), how)(1).square()
+
+    values = tensor([1.0, 2.0, 3.0], dtype=torch.double, requires_grad=True)
+    assert torch.autograd.gradcheck(extremes, values, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(extremes, values)
+
+
+def test_logsumexp_of_complex_numbers():
+    runs = [torch.randn(n, dtype=torch.cfloat) + 200 for n in (3, 1)]
+    assert_close(listed(Ragged(runs).logsumexp(1)), [run.logsumexp(0) for run in runs])
 
 
 def test_empty_runs():
@@ -163,6 +253,12 @@ def test_lists_that_hold_nothing_have_no_say_in_a_join():
         (lambda r: r[[2, 0], 1:], [[6], [2, 3]]),
         (lambda r: r[:, : tensor([2, 0, -1])], [[1, 2], [], [5]]),
         (lambda r: r[:, tensor([2, 9, -1]) :], [[3], [], [6]]),
+        (lambda r: r[:, :: sys.maxsize], [[1], [4], [5]]),
+        (lambda r: r[:, -(10**30) : 10**30], ROWS),
+        (lambda r: (r - 1).to(torch.uint16).all(1), [False, True, True]),
+        (lambda r: torch.cat([r, tensor([])], 1), ROWS),
+        (lambda r: torch.cat([tensor([]), r]), ROWS),
+        (lambda r: torch.cat([Ragged([[], [], []]), ones(3, 1, 2)], 1), [[[1.0, 1.0]]] * 3),
         (lambda r: r[:, :1, None], [[[1]], [[4]], [[5]]]),
         (lambda r: torch.narrow(r, -1, -1, 1), [[3], [4], [6]]),
         (lambda r: torch.narrow(r, 1, tensor([1, 0, 0]), 1), [[2], [4], [5]]),
@@ -224,6 +320,9 @@ def test_from_padded_keeps_empty_rows_of_every_batch_dimension():
         (np.s_[[2, 0], 1], tensor([8, 9]), [[1, 9, 3], [4], [5, 8]]),
         (np.s_[0, 1:], tensor([8, 9]), [[1, 8, 9], [4], [5, 6]]),
         (np.s_[0, 1:], [8, 9], [[1, 8, 9], [4], [5, 6]]),
+        (np.s_[0, [1, 0]], 0, [[0, 0, 3], [4], [5, 6]]),
+        (np.s_[0, [-1, 0]], [8, 9], [[9, 2, 8], [4], [5, 6]]),
+        (np.s_[2, [False, True]], 9, [[1, 2, 3], [4], [5, 9]]),
         (np.s_[2, 0], 9, [[1, 2, 3], [4], [9, 6]]),
         (rows() > 3, 0, [[1, 2, 3], [0], [0, 0]]),
     ],
@@ -275,7 +374,22 @@ def test_share_memory_allows_writes_that_keep_lengths():
     [
         (lambda: rows()[:, 1], IndexError, "index 1 is out of range: row 1 has length 1"),
         (lambda: rows()[:, -3], IndexError, "index -3 is out of range: row 1 has length 1"),
-        (lambda: rows()[1:, 1], IndexError, "among the rows that the index picks.*row 0 has length 1"),
+        (lambda: rows()[1:, 1], IndexError, "row 1 has length 1"),
+        (lambda: rows()[1:][:2, 1], IndexError, "row 0 has length 1"),
+        (lambda: rows()[1:].__setitem__(np.s_[[1, 0], 1], 0), IndexError, "row 0 has length 1"),
+        (lambda: rows()[1, 2], IndexError, "index 2 is out of range: row 1 has length 1"),
+        (lambda: docs()[1, :, 5], IndexError, r"item \[0\] of row 1 has length 3"),
+        (lambda: docs()[:, 1:, 0], IndexError, r"item \[1\] of row 1 has length 0"),
+        (lambda: torch.stack([rows(), rows()], 1)[1, :, 1], IndexError, r"row \(1, 0\) has length 1"),
+        (lambda: Ragged([[[1], []], [[], []]]).argmax((1, 2)), ValueError, "all the values.*row 1 has length 0"),
+        (lambda: rows()[:, 10**30], IndexError, "row 0 has length 3"),
+        (lambda: rows()[:, [0]], IndexError, "across rows"),
+        (lambda: rows().narrow(1, 1, sys.maxsize), IndexError, "row 0 has length 3"),
+        (lambda: rows().padded(length=-1), ValueError, "negative"),
+        (lambda: docs().mask(length=(-1, 4)), ValueError, "negative"),
+        (lambda: docs() * docs().sum(2), ValueError, "keepdim=True"),
+        (lambda: torch.max(rows(), 1), TypeError, r"amax\(\).*argmax\(\)"),
+        (lambda: torch.stack([rows(), tensor([])], 2), ValueError, "operand 1"),
         (lambda: rows()[None][:, :, 1], IndexError, r"row \(0, 1\) has length 1"),
         (lambda: docs()[:, :, 0], IndexError, r"item \[1\] of row 1 has length 0"),
         (lambda: rows()[:, 0, 0], IndexError, r"too many indices for a Ragged \[3, \*\]"),
@@ -303,7 +417,7 @@ def test_share_memory_allows_writes_that_keep_lengths():
         (lambda: rows() + rows()[:, :2], ValueError, "row 0 has length 3 in one and 2 in the other"),
         (lambda: rows() + rows()[..., None], ValueError, "feature"),
         (lambda: rows().masked_fill(rows() > 1, 0.5), ValueError, "cannot hold"),
-        (lambda: torch.cat([rows(), rows()[:2]], 1), ValueError, r"\[3, \*\] and \[2, \*\]"),
+        (lambda: torch.cat([rows(), rows()[:2]], 1), ValueError, r"number of rows.*\[3, \*\] and \[2, \*\]"),
         (lambda: torch.cat([rows(), ones(3)], 1), ValueError, r"operand 1 .* 2 dimensions"),
         (lambda: torch.cat([rows(), ones(3, 1)]), ValueError, "kb.Ragged"),
         (lambda: torch.cat([rows(), ones(3, 1, device="meta")], 1), ValueError, "to\\(\\)"),
@@ -312,7 +426,7 @@ def test_share_memory_allows_writes_that_keep_lengths():
         (lambda: rows().padded(length=2), ValueError, "row 0 has length 3"),
         (lambda: rows().mask(multiple_of=0), ValueError, "positive"),
         (lambda: Ragged.from_padded(ones(2, 3), ones(2, 2)), ValueError, r"\(2, 3\)"),
-        (lambda: Ragged.from_padded(ones(2, 3), ones(2, 3) * 2), ValueError, "cannot hold"),
+        (lambda: Ragged.from_padded(ones(2, 3), ones(2, 3) * 2), ValueError, "mask != 0"),
         (lambda: Ragged.from_padded(ones(2, 3), ones(2, 3), batch_dims=2), ValueError, "batch_dims"),
     ],
 )
