@@ -4,6 +4,7 @@ from typing import Any
 
 from keyedbatch._batched_dict import BatchedDict
 from keyedbatch._reading.arrow import chunks_of, offers_arrow, pyarrow, read_chunks
+from keyedbatch._reading.records import named_index
 
 
 def from_arrow(table: Any, *, share: bool = False) -> BatchedDict:
@@ -28,4 +29,6 @@ def from_arrow(table: Any, *, share: bool = False) -> BatchedDict:
         raise ValueError("expected a table, found a single column or rows that are null; use BatchedDict(key=column)")
     if hasattr(table, "keys"):  # pandas adds an index without a name as a column, but only once it is shuffled.
         fields = {key: value for key, value in fields.items() if not key.startswith("__index_level_")}
+        # It keeps a RangeIndex in the metadata alone.
+        fields |= {key: level for key, level in named_index(table).items() if key not in fields}
     return BatchedDict(fields, batch_size=[sum(map(len, chunks))])

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 
 from keyedbatch._batched_dict import BatchedDict
+from keyedbatch._core.node import SHAPED
 from keyedbatch._rules.errors import listed, show
 from keyedbatch._rules.keys import Key, Path, as_path
 
@@ -57,7 +58,9 @@ class Keyed(torch.nn.Module):
                 raise ValueError(f"outputs expect a mapping with {listed(map(repr, self.outputs))}, found {found}")
             return returned
         is_several = isinstance(returned, (tuple, list))
-        if not isinstance(self.outputs, list) or (len(self.outputs) == 1 and not isinstance(returned, tuple)):
+        # Under one listed key, a list of objects is a column, and a list of tensors is several results.
+        are_results = is_several and (isinstance(returned, tuple) or any([isinstance(x, SHAPED) for x in returned]))
+        if not isinstance(self.outputs, list) or (len(self.outputs) == 1 and not are_results):
             if type(returned) is tuple:
                 raise ValueError(
                     f"the function returned a tuple, but outputs is the one key {show(as_path(self.outputs))}; list a "

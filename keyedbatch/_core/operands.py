@@ -33,7 +33,7 @@ def as_operand(operand: Any, node: Node) -> Any:
         return operand
     if isinstance(operand, (np.ndarray, np.generic)):
         return from_array(operand).to(node.device) if operand.ndim else operand.item()
-    if isinstance(operand, (dict, list, Ragged)):
+    if isinstance(operand, (dict, list, Ragged)) or hasattr(type(operand), "__array__"):
         raise TypeError(f"an operand is a number, tensor or BatchedDict, found a {type(operand).__name__}; convert it")
     return operand
 

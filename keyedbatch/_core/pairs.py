@@ -83,7 +83,7 @@ def zip_rows(
                         continue
                 except (TypeError, ValueError):  # Not all are tensors.
                     pass
-            if along is not None and not isinstance(group[0], Node):
+            if along is not None:
                 group = _with_blanks_settled(group, nodes)
             if isinstance(group[0], Tensor):
                 entries[key] = fn(group)
@@ -129,6 +129,13 @@ def _blank_like(model: Any, blank: Tensor, node: Node) -> Any:
     if isinstance(model, Ragged):
         fits = blank.ndim <= node._ndim + 1
         return Ragged._of(model._flat.lowered(node._ndim).blank(node.batch_size)) if fits and node._ndim else blank
+    if isinstance(model, Node) and model._ndim == node._ndim == blank.ndim:
+        entries = {
+            key: _blank_like(value, blank, node) if isinstance(value, (*SHAPED, list)) else value
+            for key, value in dict.items(model)
+        }
+        size = None if has_shape(entries) else node.batch_size
+        return make(model, entries, ndim=node._ndim, size=size, names=model._names, depth=model._depth)
     return blank.tolist() if isinstance(model, list) else blank
 
 

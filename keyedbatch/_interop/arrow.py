@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from keyedbatch._columns.items import as_lists
+from keyedbatch._columns.items import as_lists, types_of
 from keyedbatch._constant import Constant
 from keyedbatch._core.node import Node
 from keyedbatch._ragged.ragged import Ragged
@@ -70,10 +71,49 @@ def _numbers(tensor: Tensor) -> Any:
 def _objects(items: list[Any]) -> Any:
     pa = pyarrow()
     try:
-        array = pa.array(items)
+        array = _exact_array(items)
         if isinstance(array, pa.ChunkedArray):  # Strings beyond 2 GB come in chunks, which a struct cannot hold.
             large = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
             return array.cast(large.get(array.type, array.type)).combine_chunks()
         return array
     except (pa.ArrowException, OverflowError, TypeError) as error:
         raise ValueError(f"Arrow has no one type for these items ({error}); convert or exclude() them") from None
+
+
+def _exact_array(items: list[Any]) -> Any:
+    """pyarrow picks a type by some of the items, and bends the others to it."""
+    pa = pyarrow()
+    array, kinds = pa.array(items), types_of(items) - {type(None)}
+    if len(kinds) <= 1 and kinds <= {str, bytes, int, float, bool}:
+        return array
+    kept = array.to_pylist()
+    if not _is_kept(items, kept) and _in_nanoseconds(array.type) != array.type:
+        array = pa.array(items, _in_nanoseconds(array.type))
+        kept = array.to_pylist()
+    for item, stored in zip(items, kept):
+        if not _is_kept(item, stored):
+            raise TypeError(f"{item!r:.60} would become {stored!r:.60}")
+    return array
+
+
+def _in_nanoseconds(kind: Any) -> Any:
+    """pyarrow infers microseconds even for pandas' times."""
+    pa = pyarrow()
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("ns", kind.tz)
+    if pa.types.is_duration(kind):
+        return pa.duration("ns")
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _in_nanoseconds(field.type)) for field in kind])
+    return pa.list_(_in_nanoseconds(kind.value_type)) if pa.types.is_list(kind) else kind
+
+
+def _is_kept(item: Any, stored: Any) -> bool:
+    if isinstance(stored, list):
+        return len(item) == len(stored) and all(map(_is_kept, item, stored))
+    if isinstance(stored, dict):
+        is_alike = isinstance(item, dict) and item.keys() == stored.keys()
+        return is_alike and all(_is_kept(item[key], stored[key]) for key in stored)
+    if isinstance(item, (bool, np.bool_)) != isinstance(stored, bool):
+        return False
+    return bool(item == stored or (item != item and (stored is None or stored != stored)))

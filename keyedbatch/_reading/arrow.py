@@ -34,9 +34,22 @@ def offers_arrow(value: object) -> bool:
     return hasattr(type(value), "__arrow_c_stream__") or hasattr(type(value), "__arrow_c_array__") or is_dataset(value)
 
 
+def is_polars_objects(column: Any) -> bool:
+    """Polars hands such a column to Arrow as the addresses of its objects."""
+    return _is_from_polars(column) and type(getattr(column, "dtype", None)).__name__ == "Object"
+
+
+def _is_from_polars(value: object) -> bool:
+    return any([str(kind.__module__).startswith("polars.") for kind in type(value).__mro__])
+
+
 def chunks_of(source: Any) -> Chunks:
     """What `offers_arrow`, as pyarrow's arrays. A table is an array of structs."""
     pa = pyarrow()
+    if _is_from_polars(source) and hasattr(source, "get_columns"):
+        for column in filter(is_polars_objects, source.get_columns()):
+            error = ValueError("Arrow cannot carry Polars' Object columns; use BatchedDict(frame.to_dict())")
+            raise locate(error, column.name)
     if is_dataset(source):
         source = _table_of(source)
     if isinstance(source, pa.RecordBatch):
@@ -92,8 +105,29 @@ def read_chunks(chunks: Chunks, *, share: bool = False) -> Any:
     numbers = _numbers(chunks, share=share)
     if numbers is not None:
         return numbers
+    for chunk in chunks:
+        _check_times(chunk)
     items = [item for chunk in chunks for item in chunk.to_pylist()]
     return build(items, (len(items),))
+
+
+def _check_times(array: Any) -> None:
+    """`datetime.time` has no nanoseconds, and pyarrow drops them without a word."""
+    pa, kind = pyarrow(), array.type
+    if "time64[ns]" not in str(kind):
+        return
+    if pa.types.is_time64(kind):
+        try:
+            array.cast(pa.time64("us"))
+        except pa.ArrowInvalid:
+            raise ValueError("Python's times have no nanoseconds; cast to int64, or round to microseconds") from None
+    elif pa.types.is_struct(kind):
+        for field in array.flatten():
+            _check_times(field)
+    elif pa.types.is_dictionary(kind):
+        _check_times(array.dictionary_decode())
+    elif hasattr(array, "values"):
+        _check_times(array.values if pa.types.is_map(kind) else array.flatten())
 
 
 def _has_nulls(chunks: Chunks) -> bool:

@@ -6,13 +6,15 @@ from collections import UserString
 from collections.abc import Iterator, Sized
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from keyedbatch._constant import Constant
 
 # Some of these have a length, but nobody means their parts as rows.
-WHOLES = (str, bytes, bytearray, UserString, type(None), enum.Enum, type, Constant, torch.dtype, torch.device)
+_TEXTS = (str, bytes, bytearray, UserString)
+WHOLES = (*_TEXTS, type(None), enum.Enum, type, Constant, torch.dtype, torch.device, np.dtype)
 _CODE = (types.FunctionType, types.MethodType, types.ModuleType)
 # A distribution keeps its tensors two or three objects down, and a network further. The limit keeps a logger cheap.
 _SEARCH_DEPTH = 6
@@ -27,7 +29,7 @@ def why_not_constant(value: object) -> str | None:
     if isinstance(value, Iterator):
         return "yields items"
     if not torch.compiler.is_dynamo_compiling() and _reaches_tensor(value):
-        return "holds tensors"
+        return "holds tensors or arrays"
     return None
 
 
@@ -44,7 +46,7 @@ def _reaches_tensor(value: object) -> bool:
     level, seen = [value], {id(value)}
     for _ in range(_SEARCH_DEPTH):
         parts = {id(part): part for item in level for part in _parts(item) if id(part) not in seen}
-        if any(isinstance(part, Tensor) for part in parts.values()):
+        if any(isinstance(part, (Tensor, np.ndarray)) for part in parts.values()):
             return True
         seen.update(parts)
         level = list(parts.values())

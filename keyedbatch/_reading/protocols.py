@@ -14,6 +14,7 @@ differs in two ways: it may be `records.is_labelled_row`, and its tuples that `r
 """
 
 import array
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from torch import Tensor
 
 from keyedbatch._reading import arrow
 from keyedbatch._reading.objects import WHOLES
-from keyedbatch._reading.records import fields_of, is_record
+from keyedbatch._reading.records import fields_of, is_non_tensor, is_record, non_tensor_leaf
 from keyedbatch._reading.runs import Nestable
 from keyedbatch._rules.dtypes import NUMBERS
 
@@ -34,6 +35,11 @@ _NATIVE = (Tensor, np.ndarray, *SEQUENCES, Nestable, *WHOLES, *NUMBERS, np.gener
 def unwrap(value: Any) -> Any:
     if isinstance(value, _NATIVE) or is_record(value):
         return value
+    if is_non_tensor(value):
+        return non_tensor_leaf(value)
+    if arrow.is_polars_objects(value):
+        return value.to_list()
+    value = _as_series(value)
     kind = type(value)
     if hasattr(kind, "columns") and hasattr(kind, "keys"):
         return fields_of(value)
@@ -49,6 +55,14 @@ def unwrap(value: Any) -> Any:
     if is_array and (hasattr(kind, "__len__") or hasattr(value, "shape")):
         return np.asanyarray(value)
     return list(value) if isinstance(value, Sequence) else value
+
+
+def _as_series(value: Any) -> Any:
+    """pandas' arrays and indexes show their nulls only as a Series. An index is immutable, so it is copied."""
+    pandas = None if torch.compiler.is_dynamo_compiling() else sys.modules.get("pandas")
+    if pandas is None or not isinstance(value, (pandas.Index, pandas.api.extensions.ExtensionArray)):
+        return value
+    return pandas.Series(value, dtype=value.dtype, copy=True)
 
 
 def _from_arrow(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Values with named fields, which become nested containers."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -42,11 +43,27 @@ def field_names(value: object) -> Sequence[str] | None:
 
 
 def is_record(value: object) -> bool:
-    if type(value) in _NO_FIELDS:
+    if type(value) is dict:
+        return True
+    if type(value) in _NO_FIELDS or is_non_tensor(value):
         return False
     if isinstance(value, (dict, Mapping)) or field_names(value) is not None:
         return True
     return dataclasses.is_dataclass(value) and not isinstance(value, (type, Nestable, Tensor, Constant))
+
+
+def is_non_tensor(value: object) -> bool:
+    """Whether this is one of tensordict's wrappers of objects. They look like records, but have no fields."""
+    if torch.compiler.is_dynamo_compiling() or not str(type(value).__module__).startswith("tensordict."):
+        return False
+    return bool(sys.modules["tensordict"].is_non_tensor(value))
+
+
+def non_tensor_leaf(stored: Any) -> Any:
+    """The column or constant in what `is_non_tensor`."""
+    if isinstance(stored, sys.modules["tensordict"].NonTensorStack):
+        return Column(stored.tolist())
+    return stored.data if isinstance(stored.data, (str, bytes, type(None), Constant)) else Constant(stored.data)
 
 
 def describes_tensor(record: Any) -> bool:
@@ -72,11 +89,54 @@ def _plain_fields(record: Any) -> dict[Any, Any]:
     if names is not None:
         return dict(zip(names, record))
     if dataclasses.is_dataclass(record) and not isinstance(record, Mapping):
-        return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+        fields = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+        if not torch.compiler.is_dynamo_compiling() and own_size(record) is None:
+            _check_attributes(record, fields)
+        return fields
+    if own_size(record) is not None:
+        _check_stacked_keys(record)
     keys = list(record.keys())  # A `TensorDict` iterates over rows.
     fields = {key: record[key] for key in keys}
     check_distinct(keys)
-    return fields
+    return fields | named_index(record)
+
+
+def _check_attributes(record: Any, fields: dict[str, Any]) -> None:
+    """A cached property can be computed again, and a private attribute without tensors is the class's own affair."""
+    for name, value in getattr(record, "__dict__", {}).items():
+        if name in fields or isinstance(getattr(type(record), name, None), functools.cached_property):
+            continue
+        if not name.startswith("_") or holds_arrays([value]):
+            raise ValueError(
+                f"{type(record).__name__}.{name} is not a field, so it would be lost; declare it with "
+                "dataclasses.field(init=False), or pass a dict"
+            )
+
+
+def _check_stacked_keys(record: Any) -> None:
+    """A lazy stack of tensordict lists only the keys that all its members have."""
+    library = sys.modules.get("tensordict")
+    if library is None or not isinstance(record, library.LazyStackedTensorDict):
+        return
+    shared = set(record.keys())
+    for member in record.tensordicts:
+        _check_stacked_keys(member)
+        extra = set(member.keys()) - shared
+        if extra:
+            error = ValueError("only some members of this lazy stack have this key; give it to all, or exclude() it")
+            raise locate(error, min(extra))
+
+
+def named_index(table: Any) -> dict[str, Any]:
+    """The levels of a pandas frame's index that have a name, and are not among its columns already."""
+    if not (hasattr(type(table), "columns") and hasattr(type(table), "iloc")):
+        return {}
+    levels = [(name, table.index.get_level_values(at)) for at, name in enumerate(table.index.names) if name is not None]
+    check_distinct([name for name, _ in levels])
+    for name, level in levels:
+        if name in table.columns and not level.equals(sys.modules["pandas"].Index(table[name])):
+            raise locate(ValueError("the index and a column have this name, but differ; rename one"), str(name))
+    return {str(name): level for name, level in levels if name not in table.columns}
 
 
 def check_distinct(names: Sequence[Any]) -> None:
@@ -93,13 +153,10 @@ def _batch_fields(record: Any) -> dict[Any, Any]:
     if library is None or not library.is_tensor_collection(record):
         return fields
     for key, stored in record.items():
-        if isinstance(stored, library.NonTensorStack):
-            fields[key] = Column(stored.tolist())
-        elif isinstance(stored, library.UnbatchedTensor):
+        if isinstance(stored, library.UnbatchedTensor):
             fields[key] = Constant(stored.as_subclass(Tensor))
         elif library.is_non_tensor(stored):
-            is_bare = isinstance(stored.data, (str, bytes, type(None), Constant))
-            fields[key] = stored.data if is_bare else Constant(stored.data)
+            fields[key] = non_tensor_leaf(stored)
     return fields
 
 
