@@ -75,8 +75,10 @@ def collate(
         ragged_dims=ragged_dims,
         max_elements=max_elements,
     )
-    result = Collation(options).samples(samples)
+    collation = Collation(options)
+    result = collation.samples(samples)
     options.check_used()
+    collation.check_padded()
     return result
 
 

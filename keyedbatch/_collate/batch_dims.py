@@ -1,7 +1,9 @@
 """Make further dimensions of collated samples, such as time, batch dimensions."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from keyedbatch._collate.options import Options
@@ -13,8 +15,59 @@ from keyedbatch._ragged.flat import Flat
 from keyedbatch._ragged.masks import Side, length_mask
 from keyedbatch._ragged.parse import flatten
 from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._reading.protocols import SEQUENCES, unwrap
 from keyedbatch._rules.dims import Shape
+from keyedbatch._rules.errors import locate, show
 from keyedbatch._rules.keys import Path
+
+
+def check_aligned(node: Node, groups: dict[Path, Sequence[Any]], options: Options) -> None:
+    """Refuse padding that would put the items of one step at different places.
+
+    `groups` has the samples' values for the leaves that may have lost their lengths to padding.
+    """
+    depth, sides = options.batch_dims - 1, {}
+    tensors: dict[Path, list[Any]] = {}
+    others: dict[Path, list[Any]] = {}
+    for path, leaf in leaves_of(node):
+        if not isinstance(leaf, (Tensor, Ragged, list)):
+            continue
+        steps = [_steps(value, depth) for value in (leaf if isinstance(leaf, list) else groups.get(path, leaf))]
+        if steps.count(None) == len(steps):
+            continue
+        (tensors if isinstance(leaf, Tensor) else others)[path] = steps
+        if not isinstance(leaf, Tensor) or options.rule(path).pad is not None:
+            sides[options.side.get(path)] = path
+    if len(sides) > 1:
+        raise ValueError(
+            f"key {show(sides['left'])} is padded on the left and key {show(sides['right'])} on the right, so their "
+            "rows would not line up under batch_dims; give side= one value for all keys"
+        )
+    models = tensors or dict(list(others.items())[:1])
+    for path, steps in others.items():
+        if not any(_agree(steps, model) for model in models.values()):
+            name, model = next(iter(models.items()))
+            number = list(map(_agree, steps, model)).index(False)
+            error = ValueError(
+                f"sample {number} has length {steps[number]} here, but {model[number]} under {show(name)}; "
+                "give it an item for each row, or use fewer batch_dims"
+            )
+            raise locate(error, *path)
+
+
+def _steps(value: Any, depth: int) -> Any:
+    """The length of a sequence, or for a greater `depth` a list of those of its items. None for a single value."""
+    value = unwrap(value)
+    if not (isinstance(value, SEQUENCES) or (isinstance(value, (Tensor, np.ndarray, Ragged)) and value.ndim)):
+        return None
+    return len(value) if depth == 1 else [_steps(item, depth - 1) for item in value]
+
+
+def _agree(a: Any, b: Any) -> bool:
+    """A single value is repeated, so it suits any length."""
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_agree, a, b))
+    return a is None or b is None or a == b
 
 
 def with_batch_dims(node: Node, options: Options) -> Node:

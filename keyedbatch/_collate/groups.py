@@ -1,12 +1,18 @@
 """From the samples' fields to a group for each key: the samples' values under it."""
 
 import itertools
+import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from keyedbatch._collate.options import Options, is_below
 from keyedbatch._core.node import Node
-from keyedbatch._reading.records import is_record, sample_fields
+from keyedbatch._reading.records import holds_arrays, is_record, numbered, sample_fields
+from keyedbatch._rules.dtypes import NUMBERS
 from keyedbatch._rules.errors import different_keys, locate
 from keyedbatch._rules.keys import Path, as_path
 
@@ -41,13 +47,39 @@ def _with_defaults(records: Sequence[Any], path: Path, options: Options) -> dict
     groups = {}
     for key in [*keys, *[name for name in named if name not in given]]:
         group = [dict.get(record, key, _MISSING) for record in records]
-        default = _default(group, (*path, *as_path(key)), options)
+        inner = (*path, *as_path(key))
+        if _has_numbered_fields(group, inner, options):
+            group = [numbered(value) if type(value) is tuple else value for value in group]
+        default = _default(group, inner, options)
         lacking = [value is _MISSING for value in group]
         if default is _MISSING and any(lacking):
             raise locate(KeyError(f"missing from sample {lacking.index(True)}; {_REMEDY}"), *as_path(key))
         is_filled = default is not _MISSING
-        groups[key] = [default if is_filled and (value is None or value is _MISSING) else value for value in group]
+        groups[key] = [default if is_filled and _is_absent(value, default) else value for value in group]
     return groups
+
+
+def _is_absent(value: Any, default: Any) -> bool:
+    """pandas marks a missing string with NaN. Where the default is a number, NaN is one too."""
+    if value is None or value is _MISSING:
+        return True
+    if isinstance(value, (float, np.floating)):
+        return math.isnan(value) and not (default is None or isinstance(default, (*NUMBERS, Tensor, np.ndarray)))
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and (value is pandas.NA or value is pandas.NaT)
+
+
+def _has_numbered_fields(group: list[Any], path: Path, options: Options) -> bool:
+    """Whether tuples stand for a subtree here, whose leaves the defaults are to fill one by one."""
+    tuples = [value for value in group if type(value) is tuple]
+    if not tuples or options.dtypes.entries.get(path) is object:
+        return False
+    if any(is_below(named, path) for named in options.defaults.entries):
+        return True
+    rule = options.rule(path)
+    are_fields = (rule.pad is None and not rule.ragged) or options.names_below(path)
+    is_absent = any(value is None or value is _MISSING for value in group)
+    return is_absent and are_fields and isinstance(options.defaults.get(path), NUMBERS) and holds_arrays(tuples)
 
 
 def _default(group: list[Any], path: Path, options: Options) -> Any:

@@ -64,7 +64,7 @@ def make_leaf(
         check_nesting(group)
         _check_no_records(group, kinds)
         if rule.is_named:
-            raise
+            raise ValueError(str(error)) from None
         if _has_numbers(group):
             remedy = "to keep Python objects, map the key to object in dtypes=, or to fill in for None, use defaults="
             raise ValueError(f"{error}; {remedy}") from None

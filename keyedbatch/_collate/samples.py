@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from keyedbatch._batched_dict import BatchedDict
-from keyedbatch._collate.batch_dims import with_batch_dims
+from keyedbatch._collate.batch_dims import check_aligned, with_batch_dims
 from keyedbatch._collate.groups import groups_of
 from keyedbatch._collate.leaves import as_column, make_leaf, stack_alike
 from keyedbatch._collate.options import Options, Rule
@@ -30,7 +30,7 @@ from keyedbatch._reading.records import (
 )
 from keyedbatch._rules.by_key import mask_path
 from keyedbatch._rules.dtypes import NUMBERS
-from keyedbatch._rules.errors import MAX_DEPTH, locate, too_deep
+from keyedbatch._rules.errors import MAX_DEPTH, listed, locate, too_deep
 from keyedbatch._rules.keys import Path, as_path
 from keyedbatch._transfer import beside
 
@@ -44,6 +44,16 @@ class Collation:
     def __init__(self, options: Options) -> None:
         self.options, self.in_worker = options, get_worker_info() is not None
         self.masks: list[tuple[Path, Tensor]] = []  # Those made so far for the container in hand.
+        self.groups: dict[Path, Sequence[Any]] = {}  # The samples' values for its leaves, if `batch_dims` needs them.
+        self.has_padded = False  # Whether `pad` has reached any sequence of numbers.
+        self.has_kept_records = False  # Whether lists of records outside any key were left as they are.
+
+    def check_padded(self) -> None:
+        if self.has_kept_records and not self.has_padded and self.options.rule(()).pad is not None:
+            raise ValueError(
+                "pad= has nothing to pad, since a list of records stays with its sample; put the records in a tuple "
+                "to collate them item by item, or drop pad="
+            )
 
     def samples(self, samples: Sequence[Any]) -> Any:
         kinds = set(map(type, samples))
@@ -68,7 +78,8 @@ class Collation:
     def _items(self, tuples: Sequence[Any], depth: int) -> tuple[Any, ...]:
         if depth >= MAX_DEPTH:
             raise too_deep()
-        _check_lengths(tuples, "to pad sequences, use kb.pad")
+        _check_lengths(tuples, "to pad sequences, use kb.pad, or a list inside each sample's tuple")
+        _check_field_names(tuples)
         items = [self._item(group, depth + 1) for group in zip(*tuples)]
         is_named = hasattr(tuples[0], "_fields") and len(set(map(type, tuples))) == 1
         return type(tuples[0])(*items) if is_named else tuple(items)
@@ -77,16 +88,21 @@ class Collation:
         """What stands outside any key. Tuples stay tuples here, since the loop that gets the batch unpacks them."""
         if isinstance(group[0], tuple) and all(isinstance(value, tuple) for value in group):
             has_records = any(is_record(item) for value in group for item in value)
-            if has_records or all(map(field_names, group)) or self._are_fields(group, ()):
+            if has_records or all(map(field_names, group)) or holds_arrays(group):
                 return self._items(group, depth)
         elif all(map(is_record, group)):
             return self._container(group)
         leaf = self._value(group, (), None)
-        return list(leaf) if isinstance(leaf, Column) else leaf
+        if not isinstance(leaf, Column):
+            return leaf
+        self.has_kept_records |= any(is_record(item) for value in group if type(value) is list for item in value)
+        return list(leaf)
 
     def _container(self, records: Sequence[Any]) -> Node:
-        options, self.masks = self.options, []
+        options, self.masks, self.groups = self.options, [], {}
         node: Any = self._node(records, ())
+        if options.batch_dims > 1 and options.pad.entries:
+            check_aligned(node, self.groups, options)
         for path, mask in self.masks:
             if path in node:
                 raise locate(ValueError("the samples already have this key; choose another for the mask"), *path)
@@ -132,6 +148,7 @@ class Collation:
         if kinds == {dict}:
             return self._node(group, path)
         if not kinds <= _LEAVES and not (kinds == {Tensor} and not group[0].is_nested):
+            _check_labels(group, kinds, rule)
             group = [read_item(value) for value in group]
             kinds = set(map(type, group))
             if all(map(is_record, group)):
@@ -146,7 +163,7 @@ class Collation:
         if not holds_arrays(tuples):
             return False
         rule = self.options.rule(path)
-        return (rule.pad is None and not rule.ragged) or (bool(path) and self.options.names_below(path))
+        return (rule.pad is None and not rule.ragged) or self.options.names_below(path)
 
     def _child(self, group: Sequence[Any], path: Path, parent: Any) -> Node:
         """A nested container keeps the batch dimensions that it has beyond its parent's, unless options change them."""
@@ -164,6 +181,10 @@ class Collation:
             raise ValueError("a mask needs a padded key; add the key to pad=, or use the mask() of its Ragged")
         target = mask_path(masks, path) if masks.entries and path else None
         leaf, mask = make_leaf(group, kinds, path, rule, self.options, with_mask=target is not None)
+        if rule.pad is not None and isinstance(leaf, Tensor) and leaf.ndim > 1:
+            self.has_padded = True
+        if self.options.batch_dims > 1:
+            self.groups[path] = group
         if mask is not None and target is not None:
             self.masks.append((target, beside(mask, leaf)))
         return leaf
@@ -171,6 +192,34 @@ class Collation:
 
 def _is_pandas_row(sample: Any) -> bool:
     return not is_record(sample) and is_labelled_row(sample)
+
+
+def _check_labels(group: Sequence[Any], kinds: set[type], rule: Rule) -> None:
+    """pandas rows inside a sample are read by position. Only sequences may then have labels of their own."""
+    if rule.dtype is object or not any(hasattr(kind, "iloc") and not hasattr(kind, "columns") for kind in kinds):
+        return
+    rows = [(number, list(value.keys())) for number, value in enumerate(group) if _is_pandas_row(value)]
+    are_sequences = rule.pad is not None or rule.ragged
+    orders: dict[frozenset[str], tuple[int, list[str]]] = {}
+    for number, labels in rows:
+        first, expected = orders.setdefault(frozenset(labels if are_sequences else ()), (number, labels))
+        if labels != expected:
+            raise ValueError(
+                f"sample {first} has the labels {listed(map(repr, expected))}, but sample {number} has "
+                f"{listed(map(repr, labels))}; pass to_dict() of each to match by label, or to_numpy() by position"
+            )
+
+
+def _check_field_names(tuples: Sequence[Any]) -> None:
+    if len(set(map(type, tuples))) == 1:
+        return
+    named = [(number, tuple(names)) for number, names in enumerate(map(field_names, tuples)) if names]
+    for number, names in named:
+        if names != named[0][1]:
+            raise ValueError(
+                f"sample {named[0][0]} has the fields {named[0][1]}, but sample {number} has {names}; give all "
+                "samples the same fields in the same order, or pass dicts"
+            )
 
 
 def _check_lengths(tuples: Sequence[Any], remedy: str) -> None:

@@ -20,6 +20,20 @@ def _packers(code: str, width: int | None, side: Side) -> dict[int, Callable[...
     return {}
 
 
+def plain_type(rows: list[Any]) -> type | None:
+    """`int` if all items are Python's ints, `float` if some are its floats instead, and otherwise None.
+
+    `struct` takes whatever has `__index__` or `__float__`, such as a tensor. A sum is plain only if its terms are, and
+    is several times quicker than asking each for its type.
+    """
+    try:
+        with np.errstate(all="ignore"):
+            kind = type(sum(map(sum, rows)))
+    except (TypeError, ArithmeticError, RuntimeError, ValueError, KeyError):
+        return None
+    return kind if kind is int or kind is float else None
+
+
 def pack(rows: list[Any], code: str, width: int | None, side: Side) -> Any:
     """`struct` reads Python numbers several times faster than torch or NumPy, and writes the padding for free."""
     packers = _packers(code, width, side)

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from keyedbatch._columns.column import Column
 from keyedbatch._ragged.masks import Side, too_large
-from keyedbatch._ragged.numbers import first_rounded, may_be_rounded, pack
+from keyedbatch._ragged.numbers import first_rounded, may_be_rounded, pack, plain_type
 from keyedbatch._reading.protocols import SEQUENCES as SEQUENCES
 from keyedbatch._reading.protocols import array_items, unwrap
 from keyedbatch._reading.runs import Nestable as Nestable
-from keyedbatch._rules.dtypes import NUMBERS, cast, check_dtype, from_array, is_numeric_array, promoted
+from keyedbatch._rules.dtypes import NUMBERS, cast, check_dtype, from_array, is_inexact, is_numeric_array, promoted
 from keyedbatch._rules.errors import MAX_DEPTH, NotNumbersError, too_deep
 
 _SEQUENCE_TYPES = frozenset(SEQUENCES)
@@ -114,7 +114,8 @@ class Nest:
             known = array_items(known)
         if isinstance(known, (*SEQUENCES, *NUMBERS, Tensor, np.ndarray)):
             return known
-        raise NotNumbersError(f"{self.where(position)} is {item!r:.60}, expected a number, list or tensor")
+        kind = NotNumbersError if self.keeps_columns or self.of_samples else ValueError  # Only those callers catch it.
+        raise kind(f"{self.where(position)} is {item!r:.60}, expected a number, list or tensor")
 
     def has_sequences(self) -> bool:
         """Whether the outermost items are more than single numbers."""
@@ -127,7 +128,8 @@ class Nest:
             return promote(tensors, dtype)
         if dtype is None:
             dtype = promoted(tensor.dtype for tensor in tensors)
-            self._check_exact(items, dtype)
+            if is_inexact(dtype):
+                self._check_exact(list(map(_as_integer, items)), dtype)
         device = next((item.device for item in items if isinstance(item, Tensor)), None)
         return [
             cast(tensor, dtype) if isinstance(item, Tensor) else cast(_as_exact_tensor(item), dtype).to(device)
@@ -173,21 +175,15 @@ class Nest:
         first = type((rows[0] or next(filter(None, rows)))[0])
         if width is None and len(rows) > 1 and self.widths[-1] < 64:  # Short rows are quicker joined, a few at a time.
             rows = [flatten(rows[start : start + 256]) for start in range(0, len(rows), 256)]
-        # `struct` takes whatever has `__index__`, as a tensor on a device does. One number a sample is quick to check.
-        if first is int and not (self.of_samples and len(self.widths) == 1 and Tensor in set(map(type, rows[0]))):
-            try:
-                return pack(rows, "q", width, side)
-            except (struct.error, TypeError):
-                pass
+        kind = plain_type(rows) if first is int or first is float else None
         target, floats = dtype or torch.get_default_dtype(), None
-        if (first is int or first is float) and target.is_floating_point and (dtype or target in _CODES):
-            try:
-                values = pack(rows, _CODES.get(target, "d"), width, side)
-                # `struct` takes whatever has `__float__`. A sum is a plain float only if its terms are plain.
-                if (dtype is not None and first is float) or type(sum(map(sum, rows))) is float:
-                    floats = values
-            except (struct.error, TypeError, OverflowError, RuntimeError, ValueError):
-                pass
+        try:
+            if kind is int:
+                return pack(rows, "q", width, side)
+            if kind is float and target.is_floating_point and (dtype or target in _CODES):
+                floats = pack(rows, _CODES.get(target, "d"), width, side)
+        except (struct.error, TypeError, OverflowError):
+            return None
         if floats is not None and dtype is None and may_be_rounded(floats):
             self._check_exact(flatten(self.rows), target)
         return floats
@@ -278,6 +274,14 @@ def _as_tensor(item: Any) -> Tensor:
     if type(item) is int and not -(2**63) <= item < 2**63:
         raise ValueError(f"{item} is beyond int64; store it as a float or a string")
     return from_array(item) if isinstance(item, (np.ndarray, np.generic)) else torch.tensor(item)
+
+
+def _as_integer(item: Any) -> Any:
+    """A 0-d tensor or array of wide integers as a number. Anything else as it is."""
+    if isinstance(item, Tensor):
+        is_wide = item.dtype.itemsize >= 4 and not is_inexact(item.dtype)
+        return item.item() if is_wide and not item.is_meta else item
+    return item[()] if isinstance(item, np.ndarray) else item
 
 
 def _as_exact_tensor(item: Any) -> Tensor:
