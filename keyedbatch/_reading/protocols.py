@@ -62,7 +62,8 @@ def _as_series(value: Any) -> Any:
     pandas = None if torch.compiler.is_dynamo_compiling() else sys.modules.get("pandas")
     if pandas is None or not isinstance(value, (pandas.Index, pandas.api.extensions.ExtensionArray)):
         return value
-    return pandas.Series(value, dtype=value.dtype, copy=True)
+    flat = value.to_flat_index() if isinstance(value, pandas.MultiIndex) else value
+    return pandas.Series(flat, dtype=flat.dtype, copy=True)
 
 
 def _from_arrow(value: Any) -> Any:

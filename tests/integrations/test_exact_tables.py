@@ -95,3 +95,7 @@ def test_times_of_day_lose_no_nanoseconds():
     for column in pa.array([1], kind), pa.array([[1]], pa.list_(kind)):
         with pytest.raises(ValueError, match=r"key 't'.*nanoseconds"):
             kb.from_arrow(pa.table({"t": column}))
+
+
+def test_a_multi_index_is_a_column_of_tuples():
+    assert BatchedDict(x=pd.MultiIndex.from_tuples([("a", 1), ("b", 2)]))["x"] == [("a", 1), ("b", 2)]
