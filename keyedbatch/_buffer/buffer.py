@@ -21,6 +21,7 @@ from keyedbatch._buffer.layout import Dense, Description, Layout, Objects
 from keyedbatch._buffer.packer import Packer
 from keyedbatch._buffer.reading import Reader, row_numbers
 from keyedbatch._buffer.settings import described_settings, read_settings
+from keyedbatch._buffer.snapshots import snapshot
 from keyedbatch._buffer.store import Store
 from keyedbatch._core.pairs import describe
 from keyedbatch._ops.rows import Fetched
@@ -129,7 +130,8 @@ class Buffer(Dataset[BatchedDict]):
         are_rows = not is_record(rows)
         if are_rows and (isinstance(rows, (str, bytes, Tensor)) or not isinstance(rows, Iterable)):
             raise ValueError(f"extend() takes a container, a mapping of columns, or rows; found {describe(rows)}")
-        rows = list(rows) if are_rows else rows
+        if are_rows:
+            rows = list(rows if isinstance(rows, (list, tuple)) else map(snapshot, rows))
         with self._store.turn():
             self._add(rows, are_rows=are_rows)
 
@@ -173,9 +175,12 @@ class Buffer(Dataset[BatchedDict]):
 
     def __iter__(self) -> Iterator[BatchedDict]:
         """The rows that are held now, less those that are evicted before their turn."""
+        with self._store.reading():
+            self._store.check_open()
+            return self._rows_between(*self._store.bounds())
+
+    def _rows_between(self, serial: int, stop: int) -> Iterator[BatchedDict]:
         store = self._store
-        with store.reading():
-            serial, stop = store.bounds()
         while True:
             with store.reading():
                 reader, (first, _) = self._reader(), store.bounds()
@@ -203,7 +208,9 @@ class Buffer(Dataset[BatchedDict]):
             store.check_writable()
             reader, (first, end) = self._reader(), store.bounds()
             numbers = row_numbers(index, end - first)
-            patches = [] if reader is None else blocks.read_patches(reader.root, rows, numbers.shape, store.device)
+            if reader is None:
+                raise IndexError("an empty Buffer has no rows to rewrite; add them with append() or extend()")
+            patches = blocks.read_patches(reader.root, rows, numbers.shape, store.device)
             if not (patches and numbers.size):
                 return
             flat = numbers.reshape(-1)
@@ -219,6 +226,8 @@ class Buffer(Dataset[BatchedDict]):
             n = as_int(n)
             if n < 0:
                 raise ValueError(f"the number of rows cannot be negative, found {n}")
+        if generator is not None and not isinstance(generator, torch.Generator):
+            raise TypeError(f"generator= takes a torch.Generator, found {type(generator)}")
         store = self._store
         with store.reading():
             reader, (first, end) = self._reader(), store.bounds()

@@ -1,9 +1,12 @@
 """Describe the rows that come first, as `collate` reads them. A `Ragged` leaf is described anew until it has values."""
 
+import contextlib
 import copy
 import json
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,15 +26,34 @@ from keyedbatch._files.objects import as_json
 from keyedbatch._ragged.flat import Flat
 from keyedbatch._ragged.masks import MAX_ELEMENTS
 from keyedbatch._ragged.ragged import Ragged
-from keyedbatch._reading.protocols import SEQUENCES
+from keyedbatch._reading.protocols import SEQUENCES, array_items
 from keyedbatch._reading.records import is_labelled_row, is_record, own_size
 from keyedbatch._rules.dims import Shape
-from keyedbatch._rules.dtypes import is_blank
+from keyedbatch._rules.dtypes import is_blank, is_numeric_array
 from keyedbatch._rules.errors import MAX_DEPTH, locate, too_deep
 from keyedbatch._rules.keys import Path
 
 # A tensor of more bytes than this for a row has its own table, since a record's fields are copied twice when read.
 RECORD_FIELD_BYTES = 512
+
+# The errors of `collate` suggest options that a Buffer lacks.
+_REMEDIES = {
+    "in pad= or ragged=": "in ragged= when the Buffer is made",
+    ", or name it in defaults=": "",
+    ", or to fill in for None, use defaults=": "",
+    " fill in for None with defaults=,": "",
+}
+
+
+@contextlib.contextmanager
+def _own_remedies() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError) as error:
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            for theirs, ours in _REMEDIES.items():
+                error.args = (error.args[0].replace(theirs, ours),)
+        raise
 
 
 def layout_of_rows(rows: list[Any], settings: Settings) -> tuple[Layout, Any]:
@@ -40,7 +62,9 @@ def layout_of_rows(rows: list[Any], settings: Settings) -> tuple[Layout, Any]:
         if not (is_record(row) or is_labelled_row(row)):
             raise ValueError(f"a row is a mapping of keys to values, found {describe(row)}; give it a key")
     samples = [fields_in(row, is_row=True) if isinstance(row, tuple) else row for row in rows]
-    layout, columns = layout_of_columns(collate(samples, ragged=settings.ragged, dtypes=settings.dtypes), settings)
+    with _own_remedies():
+        batch = collate(samples, ragged=settings.ragged, dtypes=settings.dtypes)
+    layout, columns = layout_of_columns(batch, settings)
     # An empty list shows no kind of item, and as a tensor it could never hold any. A column can hold any list later.
     firsts = zip(layout.leaves, leaf_values(layout.root, rows[0], is_row=True))
     lists = [a.path for a, first in firsts if isinstance(a, Dense) and a.field.shape == (0,) and type(first) is list]
@@ -52,7 +76,8 @@ def layout_of_rows(rows: list[Any], settings: Settings) -> tuple[Layout, Any]:
 def layout_of_columns(record: Any, settings: Settings) -> tuple[Layout, Any]:
     """The layout of a container or a mapping of columns, and those columns as they were read."""
     options = _options(settings)
-    description, columns = _describe_branch(record, (), (), options)
+    with _own_remedies():
+        description, columns = _describe_branch(record, (), (), options)
     options.check_used()
     layout = Layout(description)
     if not layout.leaves:
@@ -85,7 +110,8 @@ def _describe_branch(record: Any, path: Path, inner: Shape, options: Options) ->
     for key, value in fields_in(record, is_row=False).items():
         try:
             value = read(value)
-            describer = _describe_branch if isinstance(value, dict) else _describe_leaf
+            is_branch = isinstance(value, dict) and options.dtypes.entries.get((*path, key)) is not object
+            describer = _describe_branch if is_branch else _describe_leaf
             entries[key], columns[key] = describer(value, (*path, key), inner, options)
         except Exception as error:
             raise locate(error, key) from error.__cause__
@@ -103,7 +129,11 @@ def _describe_leaf(value: Any, path: Path, inner: Shape, options: Options) -> tu
     if isinstance(value, Constant):
         return {"kind": "constant", "value": json.loads(str(as_json(value.value), "utf-8", "surrogatepass"))}, value
     if rule.dtype is object:
-        return {"kind": "objects"}, value.tolist() if isinstance(value, Tensor) else object_column(value)
+        return {"kind": "objects"}, object_column(value)
+    if rule.is_named and isinstance(value, np.ndarray) and not is_numeric_array(value):
+        value = array_items(value)
+    if not (rule.is_named or rule.ragged) and _are_empty_lists(value):
+        return {"kind": "objects"}, value
     if isinstance(value, SEQUENCES) and len(value) and (rule.is_named or not isinstance(value, Column)):
         leaf = make_leaf(value, set(map(type, value)), path, rule, options, with_mask=False)[0]
         value = list(value) if leaf is None else leaf
@@ -112,10 +142,16 @@ def _describe_leaf(value: Any, path: Path, inner: Shape, options: Options) -> tu
         flat = ragged_column(value, like=None, dtype=rule.dtype)
         return _describe_ragged(flat, rule.dtype, len(flat.levels)), value
     if not isinstance(value, Tensor):
+        if rule.is_named and not isinstance(value, SEQUENCES):
+            raise ValueError(f"ragged= or dtypes= names this key, so it holds numbers; found {describe(value)}")
         return {"kind": "objects"}, value
     dtype, shape = rule.dtype or storable(value).dtype, value.shape[1:]
     in_record = shape.numel() * dtype.itemsize <= RECORD_FIELD_BYTES
     return {"kind": "tensor", "dtype": dtype_name(dtype), "shape": list(shape), "in_record": in_record}, value
+
+
+def _are_empty_lists(value: Any) -> bool:
+    return type(value) is list and len(value) > 0 and all(type(item) is list and not item for item in value)
 
 
 def _describe_ragged(flat: Flat, dtype: torch.dtype | None, levels: int) -> Description:

@@ -14,12 +14,14 @@ from keyedbatch._packing.buffers import Bytes
 TEXT, BYTES, JSON = b"\0", b"\1", b"\2"
 
 
-def encode(item: object) -> bytes:
+def encode(item: Any) -> bytes:
     if isinstance(item, str) and "\0" not in item:
         return TEXT + item.encode("utf-8", "surrogatepass")
     if isinstance(item, (bytes, bytearray)):
         return BYTES + item
-    if isinstance(item, (np.number, np.bool_)) or (isinstance(item, np.ndarray) and item.dtype.kind in "OUT"):
+    # The kind tells a duration from a number, which NumPy's classes do not.
+    is_number = isinstance(item, np.generic) and item.dtype.kind in "biufc"
+    if is_number or (isinstance(item, np.ndarray) and item.dtype.kind in "OUT"):
         item = item.tolist()
     return JSON + as_json(item)
 

@@ -103,7 +103,10 @@ def row_numbers(index: Any, length: int) -> Numbers:
         rows = range(length)[index]
         return np.arange(rows.start, rows.stop, rows.step)
     if is_key(index):
-        raise IndexError(f"a Buffer is indexed by rows; to read one key, use select({index!r})")
+        raise IndexError(
+            f"a Buffer is indexed by rows; to read one key, use select({index!r}), and to rewrite it, "
+            f"buffer[rows] = {{{index!r}: values}}"
+        )
     if isinstance(index, (bool, np.bool_, tuple)) or index is None or index is ...:
         raise IndexError(f"cannot index a Buffer with {index!r:.80}: expected an int, a slice, a list, array or tensor")
     if isinstance(index, int) and -length <= index < length:

@@ -1,6 +1,5 @@
 """Hold given values to a layout, by the rules of a row write. A column here is one leaf's values for several rows."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -76,6 +75,8 @@ def storable(tensor: Tensor) -> Tensor:
 
 def _as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
     value = read_item(value)
+    if isinstance(value, np.ndarray) and value.dtype == object:  # This is how pandas holds a column of lists.
+        value = value.tolist()
     if isinstance(value, NUMBERS):
         return torch.tensor(fill_value(value, dtype), dtype=dtype, device="cpu")
     value = Nest(value).dense(dtype, _UNEVEN) if isinstance(value, SEQUENCES) else as_leaf(value)
@@ -124,15 +125,19 @@ def ragged_column(value: Any, *, like: Uneven | None, dtype: torch.dtype | None)
 
 def fit_levels(leaf: Uneven, flat: Flat) -> Flat:
     """The rows with the leaf's levels and dtype. Rows that hold nothing cannot show their depth or their features."""
-    levels, depth, is_empty = list(flat.levels), 1 + len(leaf.lengths), len(flat.values) == 0
+    levels, depth, values = list(flat.levels), 1 + len(leaf.lengths), storable(flat.values)
+    while len(levels) < depth and values.ndim > 1 + len(leaf.values.shape):  # An array, where lists came first.
+        levels.append(torch.full([len(values)], values.shape[1], device="cpu"))
+        values = values.flatten(0, 1)
+    is_empty = len(values) == 0
     if is_empty and not any(map(len, levels[depth:])):
         levels = (levels + [levels[0].new_zeros(0)] * depth)[:depth]
-    if len(levels) != depth or not (is_empty or flat.values.shape[1:] == leaf.values.shape):
+    if len(levels) != depth or not (is_empty or values.shape[1:] == leaf.values.shape):
         raise ValueError(
             f"expected {depth} ragged levels over values of shape {leaf.values.shape}, as in the Buffer's earlier "
-            f"rows; found {len(levels)} over {tuple(flat.values.shape[1:])}"
+            f"rows; found {len(levels)} over {tuple(values.shape[1:])}"
         )
-    fitted = Flat(cast(storable(flat.values), leaf.values.dtype), [level.cpu() for level in levels])
+    fitted = Flat(cast(values, leaf.values.dtype), [level.cpu() for level in levels])
     fitted.raised((len(levels[0]), *leaf.inner))  # This refuses rows that are uneven within batch dimensions.
     return fitted
 
@@ -147,10 +152,10 @@ def object_column(value: Any) -> Any:
     value = read_item(value)
     if isinstance(value, np.ndarray):
         return value.tolist() if is_numeric_array(value) else array_items(value)
-    if isinstance(value, Tensor) and value.ndim and math.prod(value.shape) == 0:
+    if isinstance(value, (Tensor, Ragged)):
         return value.tolist()
-    if isinstance(value, (Tensor, Ragged)) or is_record(value):
-        raise ValueError(f"expected a list of objects, as in the Buffer's first row; found {describe(value)}")
+    if is_record(value):
+        raise ValueError(f"this key holds objects, so give a list with one for each row; found {describe(value)}")
     return list(value) if isinstance(value, SEQUENCES) else value
 
 

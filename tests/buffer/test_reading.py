@@ -48,7 +48,7 @@ def test_an_index_counts_from_the_oldest_row(ring, index, numbers):
         (2**70, "index"),
         ([True], "mask of shape"),
         ([0.5], "integers"),
-        ("n", r"select\('n'\)"),
+        ("n", r"select\('n'\).*buffer\[rows\] = \{'n': values\}"),
         ((0, 1), "cannot index"),
         (None, "cannot index"),
     ],
@@ -70,6 +70,8 @@ def test_a_seed_samples_the_same_rows_everywhere(ring):
     assert ring.sample(0).batch_size == (0,)
     with pytest.raises(ValueError, match="negative"):
         ring.sample(-1)
+    with pytest.raises(TypeError, match=r"torch\.Generator"):
+        ring.sample(1, generator=np.random.default_rng(0))
 
 
 def test_an_empty_buffer(place):
@@ -79,6 +81,14 @@ def test_an_empty_buffer(place):
         buffer.sample(1)
     with pytest.raises(IndexError, match="out of range"):
         buffer[0]
+    with pytest.raises(IndexError, match="no rows to rewrite"):
+        buffer[:] = {"x": [1, 2]}
+
+
+def test_iteration_starts_when_the_iterator_is_made(ring):
+    rows = iter(ring)
+    ring.append(row(9))
+    assert [int(values["n"]) for values in rows] == [5, 6, 7, 8]
 
 
 def test_iteration_skips_only_the_rows_that_are_evicted_meanwhile(ring):

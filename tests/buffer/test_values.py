@@ -1,5 +1,6 @@
 """What a buffer takes, what it gives back, and what it refuses."""
 
+import array
 import collections
 import dataclasses
 
@@ -39,6 +40,8 @@ def test_every_kind_of_leaf_comes_back_as_from_a_container(place, index):
         buffer.append(batch[position])
     assert_same(buffer[index], batch[index])
     buffer.extend(list(batch.rows()))
+    assert_same(buffer[index], batch[index])
+    buffer.extend(iter(batch.rows()))
     assert_same(buffer[index], batch[index])
 
 
@@ -197,6 +200,91 @@ def test_nothing_is_shared_with_what_goes_in_or_comes_out(place):
     assert whole_numbers(buffer[:]) == [6]
 
 
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_a_generator_may_refill_what_it_yields(place, earlier):
+    Pair = collections.namedtuple("Pair", "left right")
+    Pose = dataclasses.make_dataclass("Pose", ["xy"], frozen=True)
+
+    def steps(count):
+        numbers, tensor, seen, words = np.zeros(1), torch.zeros(1), [], ["0"]
+        frames, codes, raw = collections.deque([0], maxlen=1), array.array("q", [0]), bytearray(1)
+        step = {"array": numbers, "tensor": tensor, "seen": seen, "words": words, "frames": frames, "codes": codes}
+        step |= {"raw": raw, "pair": Pair(numbers, 0), "pose": Pose(tensor), "inner": BatchedDict(x=tensor)}
+        step["ragged"] = kb.Ragged.from_lengths(tensor, [1])
+        for n in range(count):
+            step["n"] = numbers[0] = tensor[0] = codes[0] = raw[0] = n
+            words[0] = str(n)
+            seen.append(n)
+            frames.append(n)
+            yield step
+
+    def expected(n):
+        flat = {key: [n] for key in ["array", "tensor", "frames", "codes"]}
+        nested = {"pair": {"left": [n], "right": 0}, "pose": {"xy": [n]}, "inner": [{"x": n}], "ragged": [[n]]}
+        return flat | nested | {"n": n, "seen": list(range(n + 1)), "words": [str(n)], "raw": bytes([n])}
+
+    buffer = kb.Buffer(ragged=["seen"], **place())
+    buffer.extend(steps(earlier))
+    buffer.extend(steps(3))
+    assert buffer[earlier:].tolist() == [expected(0), expected(1), expected(2)]
+
+
+def test_a_generator_of_rows_that_contain_themselves_is_refused():
+    loop = []
+    loop += [loop, loop]
+    with pytest.raises(ValueError, match="contains itself"):
+        kb.Buffer().extend(iter([{"x": loop}]))
+
+
+@pytest.mark.parametrize("form", [list, np.array], ids=["lists", "arrays"])
+def test_options_apply_to_the_object_columns_of_pandas(form):
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"ids": [form([1]), form([2, 3])], "xy": [form([1, 2]), form([3, 4])]})
+    buffer = kb.Buffer(ragged=["ids"], dtypes={"xy": torch.float16})
+    buffer.extend(table)
+    buffer.extend(table)
+    assert_same(buffer[:]["ids"], kb.Ragged([[1], [2, 3]] * 2))
+    assert_same(buffer[:]["xy"], torch.tensor([[1, 2], [3, 4]] * 2, dtype=torch.float16))
+
+
+@pytest.mark.parametrize(
+    ("options", "column"),
+    [
+        ({"ragged": ["x"]}, "a"),
+        ({"dtypes": {"x": torch.int8}}, np.array(["a"])),
+        ({"dtypes": {"x": object}}, {"a": [1]}),
+    ],
+)
+def test_an_option_that_a_column_cannot_follow_is_refused(options, column):
+    with pytest.raises(ValueError, match="key 'x'"):
+        kb.Buffer(**options).extend({"n": [1], "x": column})
+
+
+@pytest.mark.parametrize("column", [torch.tensor([[1], [2]]), kb.Ragged([[1], [2]])], ids=["tensor", "ragged"])
+def test_a_key_of_objects_takes_numbers_in_every_extend(column):
+    buffer = kb.Buffer(dtypes={"x": object})
+    buffer.extend({"x": column})
+    buffer.extend({"x": column})
+    buffer.append({"x": None})
+    assert buffer[:]["x"] == [[1], [2], [1], [2], None]
+
+
+def test_a_first_column_of_empty_lists_holds_any_list_later():
+    buffer = kb.Buffer()
+    buffer.extend({"tools": [[], []]})
+    buffer.append({"tools": ["ls"]})
+    assert buffer[:]["tools"] == [[], [], ["ls"]]
+
+
+def test_a_ragged_key_that_began_with_lists_takes_arrays(place):
+    buffer = kb.Buffer(ragged=["boxes"], **place())
+    buffer.append({"boxes": [[1, 2]]})
+    buffer.append({"boxes": np.array([[3, 4], [5, 6]])})
+    buffer.append({"boxes": np.zeros((0, 2))})
+    buffer.extend({"boxes": torch.tensor([[[7, 8, 9]]])})
+    assert buffer[:]["boxes"].tolist() == [[[1, 2]], [[3, 4], [5, 6]], [], [[7, 8, 9]]]
+
+
 def test_modes_of_torch_change_nothing(place):
     with torch.inference_mode():
         buffer = new(**place())
@@ -239,6 +327,7 @@ def test_a_selection_that_lacks_a_declared_field_is_a_plain_container():
         ({"extra": (1, 2)}, ValueError, "'extra'.*tuple"),
         ({"extra": float("nan")}, ValueError, "'extra'.*nan"),
         ({"text": torch.ones(1)}, ValueError, "'text'.*Tensor"),
+        ({"text": np.timedelta64(3, "ns")}, ValueError, "'text'.*timedelta"),
         ({"text": object()}, ValueError, "'text'.*object"),
     ],
 )
@@ -275,6 +364,22 @@ def test_a_refused_first_row_sets_nothing(place, method, first, error, match):
     buffer.extend({"z": []})
     buffer.append({"z": "a"})
     assert plain(buffer[0]) == {"z": "a"}
+
+
+@pytest.mark.parametrize(
+    ("first", "remedy"),
+    [
+        ([{"x": [1]}, {"x": [1, 2]}], "; name this key in ragged= when the Buffer is made"),
+        ({"x": [[1], [1, 2]]}, "; name this key in ragged= when the Buffer is made"),
+        ([{"x": 1}, {"x": 1, "y": 2}], "; give it to every sample"),
+        ({"x": [1, None]}, "; to keep Python objects, map the key to object in dtypes="),
+        ({"x": [{"a": 1}, None]}, "; drop that sample, or map the key to object in dtypes="),
+    ],
+)
+def test_a_remedy_names_only_the_options_of_a_buffer(first, remedy):
+    with pytest.raises((ValueError, KeyError)) as caught:
+        kb.Buffer().extend(first)
+    assert caught.value.args[0].endswith(remedy)
 
 
 def test_a_constant_is_the_same_for_all_rows():
