@@ -219,16 +219,12 @@ _ARGUMENTS = {
 
 
 def _pointwise(name):
-    """The expression for a pointwise method. Where tensordict lacks it, `apply` stands in."""
+    """The expression for a pointwise method. Where tensordict lacks it, ours is timed alone."""
     arguments = next((text for text, names in _ARGUMENTS.items() if name.rstrip("_") in names.split()), "")
     on = "o" if name.endswith("_") else "x"
     if name.startswith("bitwise") or name in ("gcd", "lcm"):
         on, arguments = "whole", arguments.replace("y", "whole")
-    others = ", ".join(re.findall(r"whole|y|z", arguments))
-    numbers = ", ".join(re.findall(r"[\d.]+", arguments))
-    fn = f"torch.Tensor.{name}" if on == "o" else f"torch.{name}"
-    fn = f"lambda *leaves: {fn}(*leaves, {numbers})" if numbers else fn
-    return f"{on}.{name}({arguments}) # {on}.apply({fn}, {others})"
+    return f"{on}.{name}({arguments})"
 
 
 def _cases(lines):

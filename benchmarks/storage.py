@@ -4,6 +4,7 @@ import itertools
 import os
 import pickle
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -49,17 +50,20 @@ def pickles():
 
 
 def files(folder):
-    heading("files", "ours", "peer", "ratio")
+    heading("files", "ours", "memmap", "one file", "vs memmap", "vs one file")
     b, td, _ = three_ways(tree(64, [1024]), [1024])
     names = (folder / f"{number}" for number in itertools.count())
-    save = row("save 64 leaves, beside memmap", race(lambda: kb.save(b, next(names)), lambda: td.memmap(next(names))))
-    ours, theirs = folder / "ours", folder / "theirs"
-    kb.save(b, ours)
-    td.memmap(theirs)
-    load = row("load", race(lambda: kb.load(ours), lambda: TensorDict.load_memmap(theirs)))
-    b, td, index = kb.load(ours), TensorDict.load_memmap(theirs), torch.randint(1024, (256,))
-    read = row("read 256 random rows", race(lambda: b[index], lambda: td[index]))
+    savers = partial(kb.save, b), td.memmap, td.consolidate
+    loaders = kb.load, TensorDict.load_memmap, TensorDict.from_consolidated
+    save = row("save 64 leaves", race(*[lambda saver=saver: saver(next(names)) for saver in savers]))
+    paths = [next(names) for _ in savers]
+    for saver, path in zip(savers, paths):
+        saver(path)
+    opens = [partial(loader, path) for loader, path in zip(loaders, paths)]
+    load, index = row("load", race(*opens)), torch.randint(1024, (256,))
+    read = row("read 256 random rows", race(*[partial(opened().__getitem__, index) for opened in opens]))
 
+    heading("", "ours", "plain write", "ratio")
     big, path = kb.BatchedDict({f"k{leaf}": torch.randn(1 << 20, 16) for leaf in range(4)}), folder / "big"
 
     def save_big():
@@ -74,7 +78,7 @@ def files(folder):
 
     large = row("save 256 MB, beside a plain write", race(save_big, write_big, rounds=5))
     for name, ratios in ("save", save), ("load", load), ("row reads", read):
-        target(name, ratios[0], at_least=2)
+        target(name, min(ratios), at_least=2)
     target("large save", large[0], at_least=0.95)
     kb.create(path, {"x": torch.zeros(1024)}, [1 << 20])
     code = f"{PEAK_MB}\nimport keyedbatch as kb\nprint(peak_mb(lambda: kb.load({os.fspath(path)!r})[5].clone()))"

@@ -7,7 +7,7 @@ import tensordict
 import torch
 from foldedtensor import as_folded_tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset, default_collate
 
 import keyedbatch as kb
 from benchmarks.harness import geomean, heading, race, row, target, tree
@@ -102,9 +102,11 @@ def collation():
 def epoch():
     heading("a shuffled DataLoader epoch", "ours", "TensorDataset", "ratio")
     b = kb.BatchedDict(tree(4, [50_000], 16))
-    ours, theirs = (DataLoader(data, batch_size=256, shuffle=True) for data in (b.rows(), TensorDataset(*b.values())))
+    ours, tensors = DataLoader(b.rows(), batch_size=256, shuffle=True), TensorDataset(*b.values())
+    # With batches for indices, a TensorDataset makes one call for each leaf and batch.
+    theirs = DataLoader(tensors, None, sampler=BatchSampler(RandomSampler(tensors), 256, drop_last=False))
     ratios = row("50,000 rows of 4 leaves", race(lambda: list(ours), lambda: list(theirs), rounds=3))
-    target("epoch", ratios[0], at_least=10)
+    target("epoch", ratios[0], at_least=2)
 
 
 def main():

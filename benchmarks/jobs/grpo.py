@@ -35,15 +35,14 @@ def job(name, prompts, longest, budget):
 
     def ours(model):
         b = start.repeat_interleave(GROUP, 0)
-        b.update(prompt=b["prompt"][:, -keep:], response=ragged_responses, advantage=advantage)
-        b["tokens"] = torch.cat([b["prompt"], b["response"]], 1)
+        prompt = b.pop("prompt")[:, -keep:]
+        b["tokens"] = torch.cat([prompt, ragged_responses], 1)
+        b.update(start=prompt.lengths[0], length=ragged_responses.lengths[0], advantage=advantage)
         total = 0
         for part in b.split(sizes_within(b["tokens"].lengths[0].tolist(), budget)):
             tokens = part["tokens"]
-            scores = tokens.with_values(
-                model(tokens=tokens.values, positions=tokens.positions().values, id=list(part["id"]))
-            )
-            scores = scores.narrow(1, part["prompt"].lengths[0], part["response"].lengths[0])
+            scores = model(tokens=tokens.values, positions=tokens.positions().values, id=list(part["id"]))
+            scores = tokens.with_values(scores).narrow(1, part["start"], part["length"])
             total += (scores.mean(1) * part["advantage"]).sum()
         return total
 

@@ -6,6 +6,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, NoReturn, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -74,7 +75,7 @@ class Index(Access):
             return map_rows(self, itemgetter(index), shift=-1, views=True, pick=index)
         if kind is slice and self._ndim:
             return map_rows(self, getter(index), views=True, pick=index)
-        if kind is list:
+        if kind is list or (kind is np.ndarray and index.ndim):
             index = as_index_tensor(index)
         if isinstance(index, Tensor):
             if 0 < index.ndim <= self._ndim and is_readable(index):

@@ -202,7 +202,8 @@ class Flat:
         else:
             for number, offsets in enumerate(self.on_host().offsets):
                 levels[number] = levels[number].flatten()[start:stop]
-                start, stop = int(offsets[start]), int(offsets[stop])
+                bounds = offsets[start : stop + 1 : max(stop - start, 1)].tolist()
+                start, stop = bounds[0], bounds[-1]
         if levels[0].shape != shape:
             levels[0] = levels[0].reshape(shape)
         return Flat(self.values[start:stop], levels, self.names_for(len(shape)))

@@ -57,7 +57,7 @@ def lengths_array(lengths: list[int]) -> Any:
 def spread_over(mask: Tensor, values: Tensor, fill: Any) -> Tensor:
     """`values` in order where `mask` is True, and `fill` elsewhere."""
     padded = values.new_full(mask.shape if values.ndim == 1 else (*mask.shape, *values.shape[1:]), fill)
-    if is_eager() and values.numel() > MANY_ELEMENTS and is_block(values):
+    if is_eager() and padded.numel() > MANY_ELEMENTS and is_block(values):
         elements(padded.flatten(0, mask.ndim - 1))[mask.numpy().ravel()] = elements(values)
     else:
         signed(padded).masked_scatter_(widen(mask, padded.ndim, mask.ndim), signed(values))

@@ -199,6 +199,8 @@ class Nest:
         own = promoted(_as_tensor(0 if type(item) is int else item).dtype for item in examples)
         if dtype is None:
             self._check_exact(items, own)
+        elif own.is_floating_point and not is_inexact(dtype) and all(map(_is_whole, items)):
+            items, own = list(map(int, items)), torch.int64  # On the way through float64, large ints would round.
         if (dtype is not None and dtype.is_floating_point and not own.is_complex) or own.is_floating_point:
             own, dtype = torch.float64, dtype or own
         elif dtype is torch.uint64 and own is torch.int64:
@@ -314,3 +316,7 @@ def check_nesting(nested: Any) -> None:
             return
         level = list({id(item): item for item in items if isinstance(item, (list, tuple))}.values())
     raise too_deep()
+
+
+def _is_whole(number: Any) -> bool:
+    return not isinstance(number, (float, np.floating)) or float(number).is_integer()

@@ -45,7 +45,8 @@ def _stacked(tensors: Sequence[Any]) -> Tensor:
 
 def _as_array(index: Any) -> Any:
     array = np.array(index)
-    return array.astype(np.int64) if array.dtype.kind == "u" else array
+    # A number that int64 cannot hold stays out of range, instead of wrapping round to count from the end.
+    return np.asarray(array.astype(np.uint64).clip(max=2**63 - 1), np.int64) if array.dtype.kind == "u" else array
 
 
 def in_range(index: Tensor, length: int) -> bool:

@@ -1,5 +1,6 @@
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -162,3 +163,16 @@ def test_work_is_linear_in_the_rows(operation):
         return BatchedDict(x=torch.ones(count, 2), id=[["a", "b"]] * count, batch_dims=2)
 
     assert steps(operation, build(160)) < 5 * steps(operation, build(40))
+
+
+@pytest.mark.parametrize("numbers", [[2**60 + 1, 1.0], [1.0, 2**60 + 1]])
+def test_a_large_int_beside_a_whole_float_stays_exact(numbers):
+    b = BatchedDict(x=torch.zeros(1, 2, dtype=torch.long))
+    b[0] = {"x": numbers}
+    assert b["x"].tolist() == [[int(number) for number in numbers]]
+
+
+@pytest.mark.parametrize("index", [np.array([2**64 - 1], np.uint64), [2**64 - 1]])
+def test_an_unsigned_index_never_counts_from_the_end(index):
+    with pytest.raises(IndexError):
+        BatchedDict(x=[1, 2])[index]
