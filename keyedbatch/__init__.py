@@ -13,7 +13,7 @@ from keyedbatch._ops.maths import assert_close
 from keyedbatch._ragged.pad import pad
 from keyedbatch._ragged.ragged import Ragged
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchedDict",
