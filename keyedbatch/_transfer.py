@@ -18,6 +18,16 @@ SMALL_BYTES = 1 << 16
 CPU = torch.device("cpu")
 _Layout: TypeAlias = tuple[Sequence[int], Sequence[int], int]  # A shape, strides and an offset in a buffer.
 _copy_all = for_lists("copy_")
+# CUDA's copy of a list has a kernel for these. It refuses some others.
+_DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+}
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for this device is being recorded in a CUDA graph, and so is not done yet."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _takes_packs(device: torch.device) -> bool:
@@ -25,7 +35,7 @@ def _takes_packs(device: torch.device) -> bool:
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None or device.type != accelerator.type or device.type == "mps":
         return False
-    return not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    return not is_capturing(device)
 
 
 def _is_small(tensor: Tensor) -> bool:
@@ -37,13 +47,17 @@ def _is_small(tensor: Tensor) -> bool:
     return 0 < tensor.nbytes <= SMALL_BYTES and not (tensor.is_conj() or tensor.is_neg())
 
 
+def _dense_strides(tensor: Tensor) -> Sequence[int]:
+    """The strides that `to` would give."""
+    return (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
+
+
 def _layouts(tensors: Sequence[Tensor]) -> tuple[list[_Layout], int]:
-    """Places end to end, with the strides that `to` would give, and their total size."""
+    """Places end to end, and their total size."""
     layouts: list[_Layout] = []
     total = 0
     for tensor in tensors:
-        like = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
-        layouts.append((tensor.shape, like.stride(), total))
+        layouts.append((tensor.shape, _dense_strides(tensor), total))
         total += tensor.numel()
     return layouts, total
 
@@ -69,11 +83,13 @@ def _placed_on(buffer: Tensor, layouts: list[_Layout]) -> list[Tensor]:
     return [buffer.new_empty(0).set_(storage, offset, shape, strides) for shape, strides, offset in layouts]
 
 
-def _as_pinned_together(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[_Layout]] | None:
-    """The buffer that `pin_small` put these tensors in, if they are still most of it."""
+def _lying_together(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[_Layout]] | None:
+    """The buffer that these tensors were placed on, if they are still most of it."""
     storage = tensors[0].untyped_storage()
-    together = all([t.untyped_storage() is storage and t.dtype is dtype and t.is_contiguous() for t in tensors])
-    if not (together and storage.nbytes() <= 2 * sum([t.nbytes for t in tensors]) and tensors[0].is_pinned()):
+    alike = all(
+        [t.untyped_storage() is storage and t.dtype is dtype and t.stride() == _dense_strides(t) for t in tensors]
+    )
+    if not (alike and storage.nbytes() <= 2 * sum([t.nbytes for t in tensors])):
         return None
     layouts: list[_Layout] = [(t.shape, t.stride(), int(t.storage_offset())) for t in tensors]
     return tensors[0].new_empty(0).set_(storage), layouts
@@ -85,22 +101,30 @@ def _groups(
     """The positions of the small tensors that are wanted, by their device and their dtype to be."""
     groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for position, tensor in enumerate(tensors if is_unrecorded() else ()):
-        if wanted(tensor) and _is_small(tensor):
+        if wanted(tensor) and _is_small(tensor) and tensor.dtype in _DTYPES and dtypes[position] in _DTYPES:
             groups.setdefault((tensor.device, dtypes[position]), []).append(position)
     return groups
 
 
 def _upload(
-    tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype], device: torch.device, *, may_read_later: bool
+    tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype], device: torch.device, *, wait_for_pinned: bool
 ) -> dict[int, Tensor]:
+    """Pinned tensors are never read on the host: an earlier copy on the stream may still be filling them."""
     moved: dict[int, Tensor] = {}
-    for (_, dtype), positions in _groups(tensors, dtypes, lambda tensor: tensor.is_cpu).items():
+    for (_, dtype), positions in _groups(tensors, dtypes, lambda t: t.is_cpu and not t.is_pinned()).items():
+        buffer, layouts = _packed([tensors[position] for position in positions], dtype, pinned=True)
+        take = _placed_on if len(positions) == 1 else _unpacked
+        moved.update(zip(positions, take(buffer.to(device, non_blocking=True), layouts)))
+    staged = len(moved)
+    for (_, dtype), positions in _groups(tensors, dtypes, lambda t: t.is_cpu and t.is_pinned()).items():
         members = [tensors[position] for position in positions]
-        ready = _as_pinned_together(members, dtype) if may_read_later else None
-        buffer, layouts = ready or _packed(members, dtype, pinned=True)
-        buffer = buffer.to(device, non_blocking=True)
-        alone = ready is None and len(members) == 1
-        moved.update(zip(positions, _placed_on(buffer, layouts) if alone else _unpacked(buffer, layouts)))
+        together = _lying_together(members, dtype)
+        if together is None:
+            moved.update(zip(positions, [member.to(device, dtype, non_blocking=True) for member in members]))
+        else:
+            moved.update(zip(positions, _unpacked(together[0].to(device, non_blocking=True), together[1])))
+    if len(moved) > staged and wait_for_pinned:  # These are read where they lie, so they must not change yet.
+        torch.accelerator.current_stream(device).synchronize()
     return moved
 
 
@@ -123,7 +147,7 @@ def move_small(
     """`tensor.to(device, dtype, non_blocking)` by position, for those tensors that can travel together."""
     if device.type == "cpu":
         return _download(tensors, dtypes, wait=not non_blocking)
-    moved = _upload(tensors, dtypes, device, may_read_later=True) if _takes_packs(device) else {}
+    moved = _upload(tensors, dtypes, device, wait_for_pinned=False) if _takes_packs(device) else {}
     if moved and not non_blocking:
         torch.accelerator.current_stream(device).synchronize()
     return moved
@@ -132,7 +156,7 @@ def move_small(
 def move_all(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """The tensors on `device`, for work on its current stream. The caller may change the originals at once.
 
-    Small ones reach an accelerator without a wait, and the host with one.
+    Small ones reach an accelerator without a wait, unless they are pinned, and the host with one.
     """
     if torch.compiler.is_compiling():
         return [tensor.to(device) for tensor in tensors]
@@ -140,7 +164,7 @@ def move_all(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     if device.type == "cpu":
         moved = _download(tensors, dtypes, wait=True) if len(tensors) > 1 else {}
     else:
-        moved = _upload(tensors, dtypes, device, may_read_later=False) if _takes_packs(device) else {}
+        moved = _upload(tensors, dtypes, device, wait_for_pinned=True) if _takes_packs(device) else {}
     return [moved[position] if position in moved else tensor.to(device) for position, tensor in enumerate(tensors)]
 
 

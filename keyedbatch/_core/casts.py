@@ -56,7 +56,10 @@ def convert(node: N, fn: TensorFn, *, lengths: TensorFn | None = None) -> N:
     Were those kept, a row written to the result would change some leaves of the source and not others. `lengths` is
     for the lengths of each `Ragged`, if they are concerned.
     """
-    return map_values(node, fn, objects=lambda leaf, ndim: map_held(leaf, fn, ndim=ndim), lengths=lengths)
+    raggeds: dict[int, Ragged] | None = {} if isinstance(fn, _Once) else None
+    return map_values(
+        node, fn, objects=lambda leaf, ndim: map_held(leaf, fn, ndim=ndim), lengths=lengths, raggeds=raggeds
+    )
 
 
 def once(fn: TensorFn) -> TensorFn:
@@ -72,7 +75,7 @@ def move(node: N, how: Move) -> N:
     device, blocks = how.device, not how.non_blocking
     values, levels = _values_and_lengths(node, tensors)
     dtypes = [how._dtype_for(tensor.dtype) for tensor in values] + [torch.long] * len(levels)
-    packs = how.format is None and len(dtypes) > 1
+    packs = how.format in (None, torch.preserve_format) and len(dtypes) > 1
     moved = move_small(values + levels, dtypes, device, non_blocking=not blocks) if packs else {}
     moved_levels = {at - len(values): moved.pop(at) for at in range(len(values), len(dtypes)) if at in moved}
     lengths = _Once(lambda level: level.to(device, non_blocking=not blocks), levels, moved_levels)

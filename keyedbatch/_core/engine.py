@@ -53,12 +53,14 @@ def map_values(
     *,
     objects: Callable[[Any, int], Any] = copy_object,
     lengths: TensorFn | None = None,
+    raggeds: dict[int, Ragged] | None = None,
     depth: int = 0,
 ) -> N:
     """Apply a function that keeps shapes to every tensor. The result shares no leaf with `node`.
 
     `objects` gets each column and constant, with its container's number of batch dimensions. `lengths` gets those of
-    each `Ragged`, which otherwise follow its values.
+    each `Ragged`, which otherwise follow its values. With `raggeds`, a record of results by id, one that is stored
+    twice stays one.
     """
     entries: dict[str, Any] = {}
     try:
@@ -67,9 +69,10 @@ def map_values(
                 new = fn(value)
                 entries[key] = value.clone() if new is value else new  # As for `+b`, or dropout in eval mode.
             elif isinstance(value, Node):
-                entries[key] = map_values(value, fn, objects=objects, lengths=lengths, depth=depth + 1)
+                entries[key] = map_values(value, fn, objects=objects, lengths=lengths, raggeds=raggeds, depth=depth + 1)
             elif isinstance(value, Ragged):
-                entries[key] = value._map(lambda values: _new(fn, values), lengths=lengths)
+                ragged = value._map(lambda values: _new(fn, values), lengths=lengths)
+                entries[key] = ragged if raggeds is None else raggeds.setdefault(id(value), ragged)
             else:
                 entries[key] = objects(value, node._ndim)
     except Exception as error:

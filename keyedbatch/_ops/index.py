@@ -149,7 +149,8 @@ class Index(Access):
         {'x': tensor([ 7., -1., -1.]), 'id': ['z', 'b', 'c'], 'y': tensor([ 1, -1, -1])}
         """
         kind = type(index)
-        if self._ndim and (kind is int or kind is slice or (kind is Tensor and index.dtype is torch.long)):
+        is_rows = kind is int or kind is slice or (kind is Tensor and index.dtype is torch.long and index.ndim > 0)
+        if is_rows and self._ndim:
             write_rows(self, index, value)
         elif kind is str or is_key(index):
             may_be_lost = not is_dynamo_compiling() and sys.getrefcount(self) <= temporaries.IN_ITEM

@@ -14,7 +14,7 @@ from keyedbatch._ragged.parse import promote
 from keyedbatch._ragged.runs import copy_runs, repeated
 from keyedbatch._rules.dims import Dim, Dims, Names, Shape, as_int, resolve_dim
 from keyedbatch._rules.indices import row_numbers
-from keyedbatch._transfer import CPU, beside, move_all
+from keyedbatch._transfer import CPU, beside, is_capturing, move_all
 
 
 # FSDP, DDP and Lightning look for tensors in dicts, lists and dataclasses, and nowhere else.
@@ -84,7 +84,7 @@ class Flat:
 
     @property
     def offsets(self) -> tuple[Tensor, ...]:
-        if not is_eager():
+        if not is_eager() or (self._offsets is None and is_capturing(self.values.device)):
             return tuple([offsets_of(level) for level in self.levels])
         if self._offsets is None:
             with torch.inference_mode(False):  # The cache may later serve autograd.
@@ -105,8 +105,10 @@ class Flat:
     def moved(self, values: Tensor, levels: Sequence[Tensor]) -> "Flat":
         """The same structure on copies of our tensors. Lengths that leave the host stay known there."""
         result = Flat(values, levels, self.names)
-        if not values.is_cpu and is_eager():
-            result._host = self._outline([t.clone() for t in self.levels]) if self.values.is_cpu else self._host
+        if is_eager():
+            # Pinned memory may be the target of a copy that is still on its way.
+            can_read = self._host is None and self.values.is_cpu and not self.levels[0].is_pinned()
+            result._host = self._outline([level.clone() for level in self.levels]) if can_read else self._host
         return result
 
     def with_values(self, values: Tensor) -> "Flat":

@@ -76,7 +76,7 @@ class Ragged(Maths, Casts, IntegerCasts, Nestable, Shapes, Reductions, Folding):
 
     @classmethod
     def from_lengths(cls, values: Tensor, *lengths: Any, names: Sequence[str | None] | None = None) -> Self:
-        """Cut `values` into runs, without a copy. `lengths` go from the outermost level, which has the batch's shape.
+        """Cut `values` into runs, and share them. `lengths` are copied; the first is outermost, in the batch's shape.
 
         >>> kb.Ragged.from_lengths(torch.arange(5), [1, 2], [2, 0, 3]).tolist()
         [[[0, 1]], [[], [2, 3, 4]]]
@@ -84,12 +84,8 @@ class Ragged(Maths, Casts, IntegerCasts, Nestable, Shapes, Reductions, Folding):
         if not lengths or not isinstance(values, Tensor) or values.ndim == 0:
             raise ValueError("from_lengths takes a tensor of values, then the lengths of at least one level")
         try:
-            levels = [
-                as_index_tensor(level.long() if getattr(level, "dtype", None) is torch.uint8 else level).to(
-                    values.device
-                )
-                for level in lengths
-            ]
+            given = [level.long() if getattr(level, "dtype", None) is torch.uint8 else level for level in lengths]
+            levels = [as_index_tensor(level).to(values.device, copy=True) for level in given]
         except IndexError:
             raise ValueError("lengths must be integers") from None
         for number, (level, below) in enumerate(zip(levels, [*levels[1:], values])):
@@ -174,7 +170,7 @@ class Ragged(Maths, Casts, IntegerCasts, Nestable, Shapes, Reductions, Folding):
     def pin_memory(self) -> Self:
         flat = self._flat
         values = flat.values.pin_memory()
-        return self if values is flat.values else self._make(values, [t.pin_memory() for t in flat.levels], flat.names)
+        return self if values is flat.values else self._of(flat.moved(values, [t.pin_memory() for t in flat.levels]))
 
     def share_memory_(self) -> Self:
         """Move the data to shared memory, so that other processes see writes. Those that change lengths are refused."""

@@ -224,3 +224,9 @@ def test_a_buffer_samples_in_two_launches(dense):
     batch, spent = cost(lambda: buffer.sample(5))
     assert (spent["launch"], *transfers(spent)) == (2, 1, 0, 0)
     assert batch.device == SIM and batch == dense[batch["k0"][:, 0].long().cpu() // 2]
+
+
+def test_a_write_at_a_scalar_on_the_device_waits_once(dense):
+    there, position = dense.to(SIM, memory_format=torch.preserve_format), torch.tensor(3).to(SIM)
+    _, spent = cost(lambda: there.__setitem__(position, there[0]))
+    assert there[3] == dense[0] and spent["sync"] == 1

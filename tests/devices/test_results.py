@@ -171,3 +171,47 @@ def test_a_ragged_moves_without_a_wait_and_records_all_its_tensors():
         patch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: recorded.append(tensor))
         BatchedDict(r=there).record_stream(torch.Stream(SIM))
     assert {id(there.values), id(there.lengths[0]), id(there.offsets[0])} <= set(map(id, recorded))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float64])
+@pytest.mark.parametrize("keys", [("x", "t", "r"), ("t",), ("r",)])
+def test_the_host_does_not_read_what_is_still_arriving(keys, dtype, monkeypatch):
+    """A download is blanked, and lands only once an upload starts, as the order of a stream ensures."""
+    b = table() | {"t": torch.arange(8.0).view(2, 4).t(), "wide": torch.ones(4, 50)}
+    back, to = b.to(SIM).to("cpu", non_blocking=True), torch.Tensor.to
+    storages = [t.untyped_storage() for t in (back["x"], back["r"].lengths[0])]
+    landed = [storage.clone() for storage in storages]
+    for storage in storages:
+        storage.fill_(0)
+
+    def in_order(tensor, *args, **kwargs):
+        for storage, values in zip(storages, landed):
+            storage.copy_(values)
+        return to(tensor, *args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "to", in_order)
+        there = back.select(*keys).to(SIM, dtype, non_blocking=True)
+    assert there.tolist() == b.select(*keys).tolist() and there[1].tolist() == b.select(*keys)[1].tolist()
+
+
+@pytest.mark.parametrize("cast", [lambda b: b.to(SIM), BatchedDict.pin_memory, BatchedDict.half])
+def test_a_ragged_under_two_keys_stays_one(cast):
+    ragged = table()["r"]
+    b = cast(BatchedDict(r=ragged, next={"r": ragged}))
+    assert b["r"] is b["next", "r"] is not ragged
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.float8_e4m3fn])
+def test_a_dtype_without_a_kernel_for_lists_moves_alone(dtype):
+    b = BatchedDict(a=torch.ones(2).to(dtype), b=torch.zeros(2).to(dtype))
+    with counting() as spent:
+        there = b.to(SIM)
+    assert spent["h2d"] == 2 and there.tolist() == b.tolist()
+
+
+def test_a_ragged_keeps_the_lengths_that_it_was_given():
+    lengths = torch.tensor([2, 1])
+    ragged = Ragged.from_lengths(torch.arange(3), lengths)
+    lengths.copy_(lengths.flip(0))
+    assert ragged.tolist() == [[0, 1], [2]]
