@@ -3,6 +3,7 @@ from keyedbatch._pointwise import Pointwise
 project = "keyedbatch"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 default_role = "code"
+myst_heading_anchors = 2
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 html_theme = "furo"
