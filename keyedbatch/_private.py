@@ -54,6 +54,12 @@ def require(condition: Tensor, message: str) -> None:
         raise ValueError(message)
 
 
+def is_part(tensor: Tensor) -> bool:
+    """Whether it views a tensor that has more elements or more dimensions, as a row does."""
+    base = tensor._base
+    return tensor.untyped_storage().nbytes() > tensor.nbytes or (base is not None and base.ndim > tensor.ndim)
+
+
 def shared_copy(tensor: Tensor) -> Tensor:
     """A copy in shared memory. `clone().share_memory_()` would copy twice."""
     storage = torch.UntypedStorage._new_shared(tensor.nbytes)

@@ -157,3 +157,7 @@ for owner, old in zip(owners, before):
 assert "torch._dynamo" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_is_part():
+    assert [_private.is_part(t) for t in (torch.ones(1)[0], torch.ones(2)[:1], torch.ones(2)[:])] == [True, True, False]

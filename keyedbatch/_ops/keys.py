@@ -152,6 +152,8 @@ class Keys(Node):
         >>> b.rename({"obs": "before", ("next", "obs"): "after"}).to_dict()
         {'before': tensor([1]), 'next': {}, 'after': tensor([2])}
         """
+        if new is None and not (old is None or isinstance(old, Mapping)):
+            raise TypeError(f"rename({old!r}) needs a new key too; to name dimensions, assign b.names")
         pairs = {**(old if isinstance(old, Mapping) else {} if old is None else {old: new}), **keys}
         moves = {as_path(source): as_path(target) for source, target in pairs.items()}
         values = {source: dict.__getitem__(holder(self, source), source[-1]) for source in moves}

@@ -14,6 +14,7 @@ from keyedbatch._constant import Constant
 from keyedbatch._core.node import SHAPED, Node
 from keyedbatch._core.pairs import describe
 from keyedbatch._core.structure import check_keys_can_change, put
+from keyedbatch._private import is_part
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._reading.protocols import SEQUENCES, array_items, unwrap
 from keyedbatch._rules.dims import Shape, check_rows
@@ -34,7 +35,7 @@ class Replacement(Edit):
             check_keys_can_change(node)
 
     def check_beside(self, targets: list[Tensor]) -> None:
-        if any([t.untyped_storage().nbytes() > t.nbytes for t in targets]) and self.stays_in_process():
+        if any(map(is_part, targets)) and self.stays_in_process():
             message = (
                 "this row's tensors are parts of larger ones, but this value is a copy, so the write would reach "
                 "only a part of the row there; assign it there, as in b[i] = row, or write to a clone()"

@@ -169,3 +169,8 @@ def rows_of(tree):
 def test_numpy_names_the_leaf_it_cannot_convert():
     with pytest.raises(TypeError, match="'x'"):
         sample().bfloat16().numpy()
+
+
+def test_rename_with_one_name_points_to_names():
+    with pytest.raises(TypeError, match=r"assign b\.names"):
+        BatchedDict(x=[1]).rename("time")

@@ -347,3 +347,10 @@ def test_a_detached_row_takes_an_item_of_another_kind():
     row = b[0].apply(torch.detach)
     b[0] = {"x": 9, "image": None}
     assert row == b[0] == {"x": 9, "image": None}
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_row_that_was_rebuilt_from_its_items_takes_no_new_string(rows):
+    b = BatchedDict(id=["a"] * rows, x=[1] * rows)
+    row = BatchedDict(**b[0])
+    assert_refused(b, ValueError, "only a part of the row", lambda: row.copy_({"id": "b", "x": 2}))
