@@ -25,7 +25,7 @@ from keyedbatch._ops.combine import cat, stack
 from keyedbatch._packing.buffers import is_dense, pack, unpack
 from keyedbatch._packing.subclasses import is_separable, shell_of, with_values
 from keyedbatch._ragged.ragged import Ragged, values_of
-from keyedbatch._rules.errors import locate, show
+from keyedbatch._rules.errors import locate, show, type_name
 from keyedbatch._rules.keys import Path
 from keyedbatch._transfer import move_all
 from keyedbatch._writes.plan import Plan
@@ -51,7 +51,7 @@ def _wire(group: Group) -> torch.device:
 
 def _checked(batch: Any) -> BatchedDict:
     if not isinstance(batch, BatchedDict):
-        raise ValueError(f"expected a BatchedDict, found {type(batch).__name__}")
+        raise ValueError(f"expected a BatchedDict, found {type_name(batch)}")
     return batch
 
 

@@ -18,10 +18,11 @@ def check_tensor(tensor: Tensor, size: Shape) -> Tensor:
         remedy = (
             "expand it, or keep it in a parent of batch size ()"
             if tensor.ndim == 0
-            else "reshape it, or use fewer batch dimensions"
+            else "give it the same rows, or use fewer batch dimensions"
         )
         raise ValueError(
-            f"expected a shape that starts with batch_size {tuple(size)}, found {tuple(tensor.shape)}; {remedy}"
+            f"expected a shape that starts with batch_size {tuple(size)}, found {tuple(tensor.shape)}; {remedy}. "
+            "A value for the whole batch belongs in a kb.Constant"
         )
     return tensor
 
@@ -39,7 +40,7 @@ def check_child(own: Shape, size: Shape) -> None:
     if own[: len(size)] != size[: len(own)]:
         raise ValueError(
             f"expected a batch_size that starts with {tuple(size)}, found {tuple(own)}; "
-            "reshape it, or use fewer batch dimensions"
+            "give it the same rows, or use fewer batch dimensions"
         )
 
 

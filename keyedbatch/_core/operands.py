@@ -14,7 +14,7 @@ from keyedbatch._ragged.flat import Flat
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Shape, broadcast, widen
 from keyedbatch._rules.dtypes import from_array
-from keyedbatch._rules.errors import locate
+from keyedbatch._rules.errors import locate, type_name
 from keyedbatch._sharing import locked
 
 # Operands of these types are the same for every leaf.
@@ -34,7 +34,8 @@ def as_operand(operand: Any, node: Node) -> Any:
     if isinstance(operand, (np.ndarray, np.generic)):
         return from_array(operand).to(node.device) if operand.ndim else operand.item()
     if isinstance(operand, (dict, list, Ragged)) or hasattr(type(operand), "__array__"):
-        raise TypeError(f"an operand is a number, tensor or BatchedDict, found a {type(operand).__name__}; convert it")
+        remedy = "combine it with one leaf at a time" if isinstance(operand, Ragged) else "convert it"
+        raise TypeError(f"an operand is a number, tensor or BatchedDict, found a {type_name(operand)}; {remedy}")
     return operand
 
 

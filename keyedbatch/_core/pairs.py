@@ -16,7 +16,7 @@ from keyedbatch._ragged import flat
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._rules.dims import Names, Origin, Shape, merge_names, moved_names
 from keyedbatch._rules.dtypes import is_blank
-from keyedbatch._rules.errors import different_keys, locate
+from keyedbatch._rules.errors import different_keys, locate, type_name
 from keyedbatch._rules.indices import row_numbers
 
 JoinFn: TypeAlias = Callable[[Any], Tensor]
@@ -27,7 +27,7 @@ def describe(value: Any) -> str:
         return f"a tensor of shape {tuple(value.shape)}"
     if isinstance(value, list):
         return "a column"
-    return "None" if value is None else f"a {type(value).__name__}"
+    return "None" if value is None else f"a {type_name(value)}"
 
 
 def paired(nodes: Sequence[Any]) -> tuple[Iterator[tuple[str, Any]], Names]:
@@ -41,7 +41,8 @@ def paired(nodes: Sequence[Any]) -> tuple[Iterator[tuple[str, Any]], Names]:
         if node._ndim != ndim:
             raise ValueError(
                 f"operand 0 has batch_size {tuple(first.batch_size)}, but operand {len(rows)} has "
-                f"{tuple(node.batch_size)}; give them equally many dimensions, as with_batch_dims() does"
+                f"{tuple(node.batch_size)}; give them equally many dimensions: unsqueeze() adds one, and "
+                "with_batch_dims() counts more or fewer of those that the leaves have"
             )
         if node._names is not None:
             names = merge_names(names, node._names)

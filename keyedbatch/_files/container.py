@@ -17,7 +17,7 @@ from keyedbatch._files.tensors import Progress, TensorFile, write_tensors
 from keyedbatch._packing.buffers import is_dense
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._reading.records import own_size
-from keyedbatch._rules.errors import locate
+from keyedbatch._rules.errors import locate, type_name
 from keyedbatch._rules.keys import Key, Path, as_path
 
 
@@ -47,7 +47,11 @@ def _contents(node: Node, *, blank: bool) -> tuple[dict[str, Tensor], dict[str, 
 def _check_fillable(node: Node) -> None:
     for key, leaf in leaves_of(node):
         if isinstance(leaf, Ragged) or (isinstance(leaf, list) and holder(node, key)._ndim):
-            message = "rows written to a column or a Ragged would not reach the file; leave this key out, or pad it"
+            remedy = "save it padded()" if isinstance(leaf, Ragged) else "save its items as numbers"
+            message = (
+                "rows written to a column or a Ragged would not reach the file; leave this key out, "
+                f"{remedy}, or keep the rows in a kb.Buffer"
+            )
             raise locate(ValueError(message), *key)
 
 
@@ -61,7 +65,7 @@ def save(batch: Mapping[str, Any], path: str | os.PathLike[str], *, progress: Pr
     {'x': tensor(2), 'id': 'b'}
     """
     if not isinstance(batch, Mapping):
-        raise ValueError(f"expected a BatchedDict and then a path, found a {type(batch).__name__} first")
+        raise ValueError(f"expected a BatchedDict and then a path, found a {type_name(batch)} first")
     tensors, metadata = _contents(batch if isinstance(batch, Node) else BatchedDict(batch), blank=False)
     write_tensors(os.path.realpath(path), tensors, metadata, overwrite=True, progress=progress)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyedbatch._rules.errors import MAX_DEPTH, locate, too_deep
+from keyedbatch._rules.errors import MAX_DEPTH, locate, too_deep, type_name
 from keyedbatch._rules.keys import Path
 
 _EXACT = frozenset([str, int, bool, type(None)])
@@ -29,7 +29,7 @@ def _check(value: object, depth: int = 0) -> None:
         return
     else:
         raise ValueError(
-            f"objects are stored as JSON, which cannot hold the {type(value).__name__} {value!r:.60} exactly; "
+            f"objects are stored as JSON, which cannot hold the {type_name(value)} {value!r:.60} exactly; "
             "convert it, or exclude() the key"
         )
     if not _EXACT.issuperset(map(type, items)):

@@ -189,7 +189,10 @@ def _dump(context: Any) -> str:
     try:
         ast.literal_eval(text)
     except (ValueError, SyntaxError):
-        raise ValueError(f"an exported program can store only literal constants, found {text:.200}") from None
+        raise ValueError(
+            f"an exported program can store only literal constants, found {text:.200}; "
+            "exclude() the key, and keep a tensor in a buffer of the module"
+        ) from None
     return text
 
 

@@ -124,7 +124,8 @@ class Access(Construct):
         is_scalar = isinstance(value, Tensor) and value.ndim == 0 < self._ndim and hasattr(self, "__dict__")
         if not (dict.__contains__(self, name) or is_scalar) and isinstance(value, (*SHAPED, Column)):
             raise AttributeError(
-                f"there is no key {name!r}, and an attribute would not follow its rows; add it as b[{name!r}] = value"
+                f"there is no key {name!r}, and an attribute would not follow its rows; "
+                f"add it as b[{name!r}] = value, in a kb.Constant if it belongs to the whole batch"
             )
         return dict.__contains__(self, name)
 

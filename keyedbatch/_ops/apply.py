@@ -51,7 +51,7 @@ class _Application:
                     value = self._visit(value, rest, own, (*path, key))
                 else:
                     self.has_objects = True
-                    value = fit_leaf(value, size)
+                    value = _carried(value, size)
                 entries[key] = value
         except Exception as error:
             raise locate(error, key) from error.__cause__
@@ -66,11 +66,24 @@ def _check_keys(node: Node, others: Sequence[Any]) -> None:
             raise different_keys(node, other.keys(), f"operand {number}")
 
 
+def _carried(leaf: Any, size: Shape) -> Any:
+    """A column or constant, which the function does not see, under the result's batch size."""
+    try:
+        return fit_leaf(leaf, size)
+    except ValueError:
+        raise ValueError(
+            f"the function does not see a column, so it cannot follow to batch_size {tuple(size)}; "
+            "exclude() it, or use the container's own operations"
+        ) from None
+
+
 def _admit(node: Node, value: Any, size: Shape, names: Names, depth: int) -> Any:
     try:
         return Entry(node).admit(value, size, names, depth)
     except ValueError as error:
-        raise ValueError(f"{error}. If the function changes the batch size, pass batch_size=") from None
+        raise ValueError(
+            f"{error}. If the function changes the batch size, exclude() any columns and pass batch_size="
+        ) from None
 
 
 class Apply(Node):

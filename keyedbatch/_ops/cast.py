@@ -95,7 +95,8 @@ class Cast(Casts, Apply):
             tensor = values_of(leaf)
             if isinstance(tensor, Tensor) and is_inexact(tensor.dtype) and tensor.requires_grad != requires_grad:
                 if not tensor.is_leaf or (tensor.is_inference() and not torch.is_inference_mode_enabled()):
-                    raise locate(ValueError("requires_grad is fixed for this tensor; use detach() or clone()"), *path)
+                    remedy = "clone()" if tensor.is_leaf else "detach()"
+                    raise locate(ValueError(f"requires_grad is fixed for this tensor; use {remedy}"), *path)
                 tensors.append(tensor)
         for tensor in tensors:
             tensor.requires_grad_(requires_grad)

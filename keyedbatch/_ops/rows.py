@@ -32,6 +32,9 @@ class Rows(Dataset[B], Sequence[B]):
     def __len__(self) -> int:
         return self.batch.batch_size[0]
 
+    def __repr__(self) -> str:
+        return f"<the rows of a {type(self.batch).__name__} with batch_size {tuple(self.batch.batch_size)}>"
+
     @overload
     def __getitem__(self, index: int | list[int] | Tensor) -> B: ...
     @overload

@@ -23,6 +23,14 @@ def show(path: tuple[str, ...]) -> str:
     return repr(path[0] if len(path) == 1 else path)
 
 
+def type_name(value: object) -> str:
+    """The name of a value's class, or what the value is to a user if that class is private."""
+    kind = type(value)
+    if kind.__module__.startswith(("keyedbatch._ops.", "keyedbatch._reading.")):
+        return "dict" if isinstance(value, dict) else "sequence of rows"
+    return kind.__name__
+
+
 def listed(items: Iterable[object], most: int = 8) -> str:
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""

@@ -217,7 +217,8 @@ def _aligned(node: Node, operands: list[Any]) -> list[Any]:
         if isinstance(operand, (Node, Tensor)) and operand.shape != size:
             if not fits(operand.shape, size):
                 raise ValueError(
-                    f"an operand of shape {tuple(operand.shape)} does not fit batch_size {tuple(size)}; see apply()"
+                    f"an operand of shape {tuple(operand.shape)} does not fit batch_size {tuple(size)}, which cannot "
+                    "grow in place; to combine a tensor with whole leaves, use apply()"
                 )
             broadcasts = True
     return align(operands) if broadcasts else operands

@@ -87,7 +87,8 @@ def read_items(target: Any, value: Any, *, size: Shape, own_size: Shape | None) 
         elif isinstance(rows, (*SEQUENCES, Tensor)):
             value = rows if isinstance(rows, (list, Tensor)) else list(rows)
     if given and isinstance(value, SHAPED):
-        raise ValueError(f"expected {describe(target)}, found {describe(value)}")
+        remedy = "; kb.Column keeps numbers from becoming a tensor" if isinstance(target, list) else ""
+        raise ValueError(f"expected {describe(target)}, found {describe(value)}{remedy}")
     if not isinstance(value, list) and not isinstance(target, list):  # Repeating it would pin a compiled batch size.
         return [value]
     items = items_of(value, given)

@@ -14,7 +14,7 @@ from keyedbatch._core.memory import Memory, are_apart, have_addresses
 from keyedbatch._core.node import Node, leaves_of
 from keyedbatch._core.shared_memory import any_shared
 from keyedbatch._core.take import Copies
-from keyedbatch._private import for_lists, is_eager
+from keyedbatch._private import for_lists, is_eager, require
 from keyedbatch._ragged.ragged import values_of
 from keyedbatch._rules.dtypes import signed
 from keyedbatch._rules.errors import locate
@@ -26,10 +26,11 @@ from keyedbatch._writes.snapshots import snapshot
 
 _copy_all, _zero_all = for_lists("copy_"), for_lists("zero_")
 _is_cpu = attrgetter("is_cpu")
+_TWINS = "two keys hold the same leaf but are given different values; clone() the container"
 
 
 def twins_error() -> ValueError:
-    return ValueError("two keys hold the same leaf but are given different values; clone() the container")
+    return ValueError(_TWINS)
 
 
 class Plan:
@@ -71,6 +72,8 @@ class Plan:
         contiguous = self.in_bulk and all(map(Tensor.is_contiguous, tensors))
         if self.in_bulk or not is_compiling():
             self.check_targets(contiguous=contiguous)
+        else:
+            self._check_traced_twins()
         if (self.edits or self.followers) and is_eager():
             self.check_edits()
             self._copy_operands_in([tensor for edit in self.edits for tensor in edit.memory()])
@@ -155,8 +158,16 @@ class Plan:
         for target, new in zip(self.targets, self.sources):
             if target.numel() and not target.is_meta:
                 old = seen.setdefault((target.data_ptr(), target.shape, target.stride()), new)
-                if old is not new and not _agree(old, new):
+                if old is not new and not _agree(old, new).item():
                     raise self.located(twins_error(), target)
+
+    def _check_traced_twins(self) -> None:
+        """Traced tensors have no addresses, so only the very same tensor is known for a twin."""
+        seen: dict[Tensor, Any] = {}  # With `id` as the key, Dynamo would compile anew for each tensor.
+        for target, new in zip(self.targets, self.sources):
+            if target in seen:
+                require(_agree(seen[target], new), _TWINS)
+            seen[target] = new
 
     def commit(self) -> None:
         if not (self.edits or self.followers):
@@ -213,8 +224,8 @@ def _tensors_among(values: Sequence[Any]) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor)]
 
 
-def _agree(a: Any, b: Any) -> bool:
+def _agree(a: Any, b: Any) -> Tensor:
     """Whether two sources, which may be numbers and may lie on different devices, write the same."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         b = b.to(a.device)
-    return bool(torch.as_tensor((a == b) | ((a != a) & (b != b))).all())
+    return torch.as_tensor((a == b) | ((a != a) & (b != b))).all()

@@ -33,3 +33,8 @@ def test_rebuilds_keep_it():
 def test_ddp_finds_a_loss_in_it():
     b = batch()
     assert any(tensor is b["mean"].value for tensor in _find_tensors(b))
+
+
+def test_ddp_leaves_its_tensor_behind_so_move_the_batch_first():
+    assert _recursive_to(batch(), META, False)[0]["mean"].value.is_cpu
+    assert _recursive_to(batch().to(META), META, False)[0]["mean"].value.is_meta

@@ -186,7 +186,12 @@ def test_mover_keeps_the_batch_size_beside_a_child_without_tensors(size, child):
 
 @pytest.mark.parametrize("size", [(4,), (4, 3)], ids=str)
 def test_mover_keeps_a_batch_without_rows(size):
-    b = make_step(size).exclude("id")[:0]  # An empty column is `[]`, which the constructor reads as a tensor.
+    b = make_step(size).exclude("id")[:0]  # An empty column does not show a second batch dimension.
+    assert_same(moved(b), b)
+
+
+def test_mover_keeps_an_empty_column():
+    b = make_step((4,))[:0]
     assert_same(moved(b), b)
 
 

@@ -348,6 +348,28 @@ def test_one_tensor_under_two_keys_is_written_once():
     assert_agree(f, compiled(f), twins)
 
 
+@pytest.mark.parametrize("write", [lambda b, new: b.add_(new), lambda b, new: b.__setitem__(0, new[0])])
+def test_one_tensor_under_two_keys_refuses_different_values(write):
+    f = torch.compile(write, fullgraph=True, backend="aot_eager")
+    b = BatchedDict.fromkeys(["a", "c"], torch.zeros(1))
+    f(b, BatchedDict(a=[3.0], c=[3.0]))
+    assert b["c"].tolist() == [3.0]
+    with pytest.raises(RuntimeError, match="two keys hold the same leaf"):
+        f(b, BatchedDict(a=[1.0], c=[2.0]))
+    assert b["c"].tolist() == [3.0]
+    apart = BatchedDict(a=[0.0], c=[0.0])
+    f(apart, BatchedDict(a=[1.0], c=[2.0]))
+    assert apart.tolist() == [{"a": 1.0, "c": 2.0}]
+
+
+def test_the_search_for_twins_does_not_recompile_for_new_tensors():
+    torch.compiler.reset()
+    f = torch.compile(lambda b: b.add_(1), fullgraph=True, backend="aot_eager")
+    f(BatchedDict(a=[0.0], c=[0.0]))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert f(BatchedDict(a=[1.0], c=[2.0])).tolist() == [{"a": 2.0, "c": 3.0}]
+
+
 def test_a_compiled_module_trains_like_an_eager_one():
     class Net(torch.nn.Module):
         def __init__(self):

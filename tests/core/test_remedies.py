@@ -1,0 +1,114 @@
+"""What an error tells the user to do works, and no error names a private class."""
+
+import io
+
+import pytest
+import torch
+
+import keyedbatch as kb
+from keyedbatch import BatchedDict, Column, Constant, Ragged
+
+
+def batch():
+    return BatchedDict(x=[1.0, 2.0, 3.0], id=["a", "b", "c"])
+
+
+def test_a_row_joins_a_batch_after_unsqueeze():
+    b = batch()
+    with pytest.raises(ValueError, match=r"unsqueeze\(\) adds one"):
+        torch.cat([b, b[0]])
+    assert torch.cat([b, b[0].unsqueeze(0)])["id"] == ["a", "b", "c", "a"]
+
+
+@pytest.mark.parametrize("value", [torch.ones(2), torch.tensor(1.0)])
+def test_a_tensor_without_the_rows_is_stored_as_a_constant(value):
+    b = batch()
+    with pytest.raises(AttributeError, match=r"kb\.Constant"):
+        b.mean_x = value
+    with pytest.raises(ValueError, match=r"kb\.Constant"):
+        b["mean_x"] = value
+    b["mean_x"] = Constant(value)
+    assert b["mean_x"].value is value
+
+
+def test_apply_changes_the_batch_size_without_columns():
+    b = batch()
+    with pytest.raises(ValueError, match=r"exclude\(\) any columns and pass batch_size="):
+        b.apply(lambda t: t[:2])
+    with pytest.raises(ValueError, match=r"key 'id'.*exclude\(\) it"):
+        b.apply(lambda t: t[:2], batch_size=(2,))
+    assert b.exclude("id").apply(lambda t: t[:2], batch_size=(2,))["x"].tolist() == [1.0, 2.0]
+
+
+def test_requires_grad_names_the_one_remedy_that_works():
+    computed = batch().requires_grad_() * 2
+    with pytest.raises(ValueError, match=r"use detach\(\)$"):
+        computed.requires_grad_(False)
+    assert not computed.detach().requires_grad_(False)["x"].requires_grad
+    with torch.inference_mode():
+        inferred = batch()
+    with pytest.raises(ValueError, match=r"use clone\(\)$"):
+        inferred.requires_grad_()
+    assert inferred.clone().requires_grad_()["x"].requires_grad
+
+
+def test_numbers_are_written_to_a_column_as_a_column():
+    b = batch()
+    with pytest.raises(ValueError, match=r"kb\.Column"):
+        b[:1] = BatchedDict(x=[0.0], id=[7])
+    b[:1] = BatchedDict(x=[0.0], id=Column([7]))
+    assert b["id"] == [7, "b", "c"]
+
+
+def test_operands_that_do_not_fit():
+    b, r = BatchedDict(x=torch.zeros(2, 3)), Ragged([[1.0], [2.0, 3.0]])
+    with pytest.raises(ValueError, match=r"whole leaves, use apply\(\)"):
+        b.add_(torch.ones(2, 3))
+    assert b.apply(lambda t: t.add_(torch.ones(2, 3)))["x"].sum() == 6
+    with pytest.raises(TypeError, match="one leaf at a time"):
+        BatchedDict(r=r) + r
+    assert (BatchedDict(r=r)["r"] + r).tolist() == [[2.0], [4.0, 6.0]]
+
+
+def test_only_a_ragged_is_told_to_be_padded_for_a_writable_file(tmp_path):
+    path, b = tmp_path / "batch", BatchedDict(r=Ragged([[1], [2, 3]]))
+    kb.save(batch(), path)
+    with pytest.raises(ValueError, match="leave this key out, save its items as numbers, or keep"):
+        kb.load(path, writable=True)
+    kb.save(b, path)
+    with pytest.raises(ValueError, match=r"save it padded\(\)"):
+        kb.load(path, writable=True)
+    kb.save(b.padded(), path)
+    assert kb.load(path, writable=True)["r"].tolist() == [[1, 0], [2, 3]]
+
+
+def test_an_exported_program_keeps_a_tensor_in_a_module_buffer():
+    class Shift(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("shift", torch.ones(()))
+
+        def forward(self, b):
+            return b["x"] + self.shift
+
+    b, file = BatchedDict(x=[1.0], shift=Constant(torch.ones(()))), io.BytesIO()
+    with pytest.raises(ValueError, match="buffer of the module"):
+        torch.export.save(torch.export.export(Shift(), (b,)), io.BytesIO())
+    torch.export.save(torch.export.export(Shift(), (b.exclude("shift"),)), file)
+    file.seek(0)
+    assert torch.export.load(file).module()(b.exclude("shift")).tolist() == [2.0]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda b, path: kb.save(b.rows(), path),
+        lambda b, path: kb.save(BatchedDict(rows=Constant(b.rows())), path),
+        lambda b, path: kb.cat([b, b.rows()]),
+        lambda b, path: b + b.rows().__getitems__([0]),
+    ],
+)
+def test_rows_are_not_called_by_their_class(call, tmp_path):
+    with pytest.raises((TypeError, ValueError), match="sequence of rows") as caught:
+        call(batch(), tmp_path / "batch")
+    assert "Rows" not in str(caught.value) and "Fetched" not in str(caught.value)
