@@ -87,7 +87,8 @@ class RaggedContext(tuple[str | None, ...]):
     def has_lengths(self, values: Tensor, levels: Sequence[Tensor]) -> bool:
         """Whether these are the lengths that were flattened, and as many values."""
         pairs = zip([reference() for reference in self.tensors[1:]], levels)
-        return is_eager() and values.shape[:1] == (self.total,) and all([is_alias(old, new) for old, new in pairs])
+        # The size comes last: export rebuilds on fake tensors, whose dynamic size a comparison would pin.
+        return is_eager() and all([is_alias(old, new) for old, new in pairs]) and values.shape[:1] == (self.total,)
 
     def is_on(self, values: Tensor, levels: Sequence[Tensor]) -> bool:
         """Whether these are the memory that was flattened."""
