@@ -253,6 +253,8 @@ def no_batch(node: Node) -> IndexError:
             size = "no dimensions" if isinstance(leaf, Tensor) and leaf.ndim == 0 else f"{len(leaf)} rows"
             firsts.setdefault(size, f"{show(path)} has {size}")
     cause = (
-        f"The keys disagree: {listed(firsts.values())}" if len(firsts) > 1 else "Use with_batch_dims() or unsqueeze()"
+        f"The keys disagree: {listed(firsts.values())}"
+        if len(firsts) > 1
+        else "Use unsqueeze(0), or with_batch_dims() if the leaves have rows"
     )
     return IndexError(f"this operation needs a batch dimension, but batch_size is (). {cause}")

@@ -160,4 +160,6 @@ def size_of_rank(entries: Any, ndim: int) -> Shape:
     for shape in shapes:
         if len(shape) == ndim:
             return shape
-    raise ValueError(f"no leaf has {ndim} dimensions to read a batch size from; pass batch_size= or fewer batch_dims")
+    raise ValueError(
+        f"no leaf has {ndim} dimensions to read a batch size from; ask for fewer, or add one with unsqueeze()"
+    )

@@ -184,7 +184,7 @@ class Index(Access):
         position, index = self._dim(dim), as_index_tensor(index)
         if index.ndim > 1 or index.dtype is torch.bool:
             raise IndexError(
-                f"expected a 1-D index of integers, found {index.dtype} {tuple(index.shape)}; use b[index]"
+                f"expected a 1-D index of integers, found {index.dtype} {tuple(index.shape)}; index with [] instead"
             )
         self._check_range(index, position)
         copies = Copies([index])

@@ -173,8 +173,9 @@ def grow(shape: list[int], covered: int, fixed: int, length: Lengths, multiple_o
     shape = list(shape)
     for name, option in ("length", length), ("multiple_of", multiple_of):
         targets = list(option) if isinstance(option, Sequence) else [option]
-        if len(targets) > covered:
-            raise ValueError(f"{name}={option} has more entries than the {covered} padded dimensions")
+        if isinstance(option, Sequence) and len(targets) > covered - fixed:
+            remedy = "; for tensors, ragged_dims= says how many those are"
+            raise ValueError(f"{name}={option} has more entries than the {covered - fixed} padded dimensions{remedy}")
         for dim, target in enumerate(targets, covered - len(targets)):
             if target is None or dim < fixed:
                 continue

@@ -120,7 +120,7 @@ class Ragged(Maths, Casts, IntegerCasts, Nestable, Shapes, Reductions, Folding):
     def __eq__(self, other: object) -> bool:
         """Whether lengths and values are all equal."""
         if isinstance(other, (Tensor, np.ndarray, *NUMBERS)):
-            raise TypeError("== compares two Ragged as wholes; use eq() to compare elements")
+            raise TypeError("== and != compare two Ragged as wholes; use eq() or ne() to compare elements")
         if not isinstance(other, Ragged):
             return NotImplemented
         ours, theirs = self._flat, other._flat

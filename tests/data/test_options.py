@@ -192,3 +192,8 @@ def test_trajectories_without_a_tensor_are_padded_to_the_longest():
 def test_columns_are_not_padded_unasked():
     with pytest.raises(ValueError, match="'s'"):
         kb.collate([{"x": [1, 2], "s": ["a"]}, {"x": [3, 4], "s": ["b", "c"]}], batch_dims=2)
+
+
+def test_multiple_of_has_no_more_entries_than_a_sample_has_padded_dimensions():
+    with pytest.raises(ValueError, match=r"more entries than the 1 padded.*ragged_dims="):
+        kb.collate([{"image": torch.ones(3, 5, 5)}], pad=True, multiple_of=(4, 4))
