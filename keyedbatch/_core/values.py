@@ -161,5 +161,5 @@ def size_of_rank(entries: Any, ndim: int) -> Shape:
         if len(shape) == ndim:
             return shape
     raise ValueError(
-        f"no leaf has {ndim} dimensions to read a batch size from; ask for fewer, or add one with unsqueeze()"
+        f"no leaf has {ndim} dimensions to read a batch size from; lower batch_dims, or unsqueeze() first"
     )

@@ -19,7 +19,7 @@ def to_arrow(node: Node) -> Any:
     if node._ndim != 1:
         raise ValueError(
             f"a table has one batch dimension, found batch_size {tuple(node.batch_size)}; use reshape(-1), or "
-            "with_batch_dims(1) to make the others lists"
+            "from more dimensions with_batch_dims(1), which makes the others lists"
         )
     return pyarrow().Table.from_batches([pyarrow().RecordBatch.from_struct_array(_struct(node, node.batch_size[0]))])
 
