@@ -75,7 +75,8 @@ class Fetched(MutableSequence[B], Generic[B]):
     def _list(self, needed: slice = slice(None)) -> list[Any]:
         """The samples. Those that are not `needed` may still be unread."""
         if self._samples is None:
-            self._samples = [_Unread(as_int(index)) for index in self.indices]
+            are_ints = set(map(type, self.indices)) <= {int}
+            self._samples = list(map(_Unread, self.indices if are_ints else map(as_int, self.indices)))
         for place in range(len(self._samples))[needed]:
             if type(self._samples[place]) is _Unread:
                 self._samples[place] = self._read(int(self._samples[place]))
@@ -129,9 +130,7 @@ class Fetched(MutableSequence[B], Generic[B]):
         return list, (self._list(),)
 
     def _index_of(self, sample: Any) -> int | None:
-        """The row of the container that a sample still is."""
-        if type(sample) is _Unread:
-            return int(sample)
+        """The row of the container that a sample, once read, still is."""
         if id(sample) not in self._rows:
             return None
         row, index, before = self._rows[id(sample)]
@@ -141,9 +140,11 @@ class Fetched(MutableSequence[B], Generic[B]):
 
     def whole(self) -> B | None:
         """The samples as one batch, unless some are no longer rows of the container."""
-        indices = self.indices if self._samples is None else [self._index_of(sample) for sample in self._samples]
-        if self._samples is not None and None in indices:
-            return None
+        indices: Any = self.indices
+        if self._samples is not None:
+            indices = [int(sample) if type(sample) is _Unread else self._index_of(sample) for sample in self._samples]
+            if None in indices:
+                return None
         return self.batch[Nest(indices).dense(torch.int64, "a batch sampler yields flat lists of integers")]
 
 
