@@ -160,6 +160,4 @@ def size_of_rank(entries: Any, ndim: int) -> Shape:
     for shape in shapes:
         if len(shape) == ndim:
             return shape
-    raise ValueError(
-        f"no leaf has {ndim} dimensions to read a batch size from; lower batch_dims, or unsqueeze() first"
-    )
+    raise ValueError(f"no leaf has {ndim} dimensions to read a batch size from; lower batch_dims, or unsqueeze() first")
