@@ -1,39 +1,42 @@
-"""Draw the manual's chart from the container suite's output.
+"""Draw the manual's chart from the jobs suite's output.
 
-python -m benchmarks container | python -m benchmarks.chart > docs/speed.svg
+python -m benchmarks jobs | python -m benchmarks.chart > docs/speed.svg
 """
 
 import re
 import sys
 
-LEFT, UNIT, BAR = 100, 90, 8
-COLOURS = {"tiny": "#9ecae1", "small": "#4292c6", "large": "#08519c"}
+LEFT, UNIT, BAR, TICKS = 170, 55, 12, 9
+COLOURS = {"the fastest peer": "#08519c", "plain dicts by hand": "#9ecae1"}
+
+
+def read_jobs(output):
+    """Each job's name, and its ratio against each of `COLOURS`."""
+    ratios = "".join(rf".*?against {name}: ([\d.]+)" for name in COLOURS)
+    return re.findall(rf"^(\w[^\n]*?) +data, ms{ratios}", output, re.MULTILINE | re.DOTALL)
 
 
 def main():
-    summary = sys.stdin.read().split("times faster than tensordict")[1]
-    rows = re.findall(r"^(\w[\w ]*?) +([\d.]+)x +([\d.]+)x +([\d.]+)x +[\d.]+x$", summary, re.MULTILINE)
-    bottom = 50 + len(rows) * 4 * BAR
+    jobs = read_jobs(sys.stdin.read())
+    bottom = 50 + len(jobs) * 3 * BAR
     parts = [
         '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="10" y="20">Times faster than tensordict</text>',
+        '<text x="10" y="20">Data handling, times as fast as</text>',
     ]
-    for number, (size, colour) in enumerate(COLOURS.items()):
-        x = 400 + 80 * number
-        parts.append(
-            f'<rect x="{x}" y="10" width="12" height="12" fill="{colour}"/><text x="{x + 16}" y="20">{size}</text>'
-        )
-    for ratio in range(7):
+    for number, (name, colour) in enumerate(COLOURS.items()):
+        x = 240 + 150 * number
+        parts.append(f'<rect x="{x}" y="10" width="12" height="12" fill="{colour}"/>')
+        parts.append(f'<text x="{x + 16}" y="20">{name}</text>')
+    for ratio in range(TICKS):
         x, stroke = LEFT + ratio * UNIT, "#444" if ratio == 1 else "#ddd"
-        parts.append(
-            f'<path d="M{x} 40V{bottom}" stroke="{stroke}"/><text x="{x - 7}" y="{bottom + 16}">{ratio}x</text>'
-        )
-    for number, (name, *ratios) in enumerate(rows):
-        y = 48 + number * 4 * BAR
-        parts.append(f'<text x="{LEFT - 8}" y="{y + 2 * BAR}" text-anchor="end">{name}</text>')
+        parts.append(f'<path d="M{x} 40V{bottom}" stroke="{stroke}"/>')
+        parts.append(f'<text x="{x - 7}" y="{bottom + 16}">{ratio}x</text>')
+    for number, (name, *ratios) in enumerate(jobs):
+        top = 50 + number * 3 * BAR
+        parts.append(f'<text x="{LEFT - 8}" y="{top + BAR + 4}" text-anchor="end">{name}</text>')
         for bar, (ratio, colour) in enumerate(zip(ratios, COLOURS.values())):
-            width = float(ratio) * UNIT
-            parts.append(f'<rect x="{LEFT}" y="{y + bar * BAR}" width="{width:.0f}" height="{BAR}" fill="{colour}"/>')
+            y, width = top + bar * BAR, round(float(ratio) * UNIT)
+            parts.append(f'<rect x="{LEFT}" y="{y}" width="{width}" height="{BAR}" fill="{colour}"/>')
     font = 'font-family="sans-serif" font-size="13"'
     print(f'<svg xmlns="http://www.w3.org/2000/svg" width="680" height="{bottom + 26}" {font}>')
     print(*parts, "</svg>", sep="\n")
