@@ -68,7 +68,8 @@ def non_tensor_leaf(stored: Any) -> Any:
 
 def describes_tensor(record: Any) -> bool:
     """Whether a dataclass is a shape and a dtype. accelerate rebuilds a batch around these, as placeholders."""
-    if not dataclasses.is_dataclass(record):
+    # In torch 2.11 and 2.14, Dynamo cannot ask a subclass of dict or tuple whether it is a dataclass.
+    if isinstance(record, (dict, tuple)) or not dataclasses.is_dataclass(record):
         return False
     parts = [getattr(record, field.name) for field in dataclasses.fields(record)]
     return {torch.Size, torch.dtype} <= types_of(parts) and not holds_arrays(parts)
@@ -88,7 +89,7 @@ def _plain_fields(record: Any) -> dict[Any, Any]:
     names = field_names(record)
     if names is not None:
         return dict(zip(names, record))
-    if dataclasses.is_dataclass(record) and not isinstance(record, Mapping):
+    if not isinstance(record, Mapping) and dataclasses.is_dataclass(record):
         fields = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
         if not torch.compiler.is_dynamo_compiling() and own_size(record) is None:
             _check_attributes(record, fields)

@@ -82,6 +82,7 @@ def test_only_a_ragged_is_told_to_be_padded_for_a_writable_file(tmp_path):
     assert kb.load(path, writable=True)["r"].tolist() == [[1, 0], [2, 3]]
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # From `torch.export.load`.
 def test_an_exported_program_keeps_a_tensor_in_a_module_buffer():
     class Shift(torch.nn.Module):
         def __init__(self):
