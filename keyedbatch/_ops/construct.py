@@ -20,11 +20,15 @@ from keyedbatch._reading.records import fields_of, is_record, own_size
 from keyedbatch._rules.dims import Shape, as_int, as_names, as_size
 from keyedbatch._rules.errors import listed
 
+_DICT_ITEMS: type[Any] = type({}.items())
+
 
 def as_mapping(data: Any) -> Any:
     """What the constructor or `update` was given, as a container or a dict."""
     if isinstance(data, Node):
         return data
+    if type(data) is _DICT_ITEMS:  # Dynamo in torch 2.11 cannot ask these for any attribute.
+        return dict(data)
     if is_record(data):
         return fields_of(data)
     if isinstance(data, (Tensor, str)):
