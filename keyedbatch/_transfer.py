@@ -111,19 +111,23 @@ def _upload(
 ) -> dict[int, Tensor]:
     """Pinned tensors are never read on the host: an earlier copy on the stream may still be filling them."""
     moved: dict[int, Tensor] = {}
-    for (_, dtype), positions in _groups(tensors, dtypes, lambda t: t.is_cpu and not t.is_pinned()).items():
-        buffer, layouts = _packed([tensors[position] for position in positions], dtype, pinned=True)
-        take = _placed_on if len(positions) == 1 else _unpacked
-        moved.update(zip(positions, take(buffer.to(device, non_blocking=True), layouts)))
-    staged = len(moved)
-    for (_, dtype), positions in _groups(tensors, dtypes, lambda t: t.is_cpu and t.is_pinned()).items():
+    pinned: dict[torch.dtype, list[int]] = {}
+    for (_, dtype), group in _groups(tensors, dtypes, lambda tensor: tensor.is_cpu).items():
+        positions: list[int] = []
+        for position in group:
+            (pinned.setdefault(dtype, []) if tensors[position].is_pinned() else positions).append(position)
+        if positions:
+            buffer, layouts = _packed([tensors[position] for position in positions], dtype, pinned=True)
+            take = _placed_on if len(positions) == 1 else _unpacked
+            moved.update(zip(positions, take(buffer.to(device, non_blocking=True), layouts)))
+    for dtype, positions in pinned.items():
         members = [tensors[position] for position in positions]
         together = _lying_together(members, dtype)
         if together is None:
             moved.update(zip(positions, [member.to(device, dtype, non_blocking=True) for member in members]))
         else:
             moved.update(zip(positions, _unpacked(together[0].to(device, non_blocking=True), together[1])))
-    if len(moved) > staged and wait_for_pinned:  # These are read where they lie, so they must not change yet.
+    if pinned and wait_for_pinned:  # These are read where they lie, so they must not change yet.
         torch.accelerator.current_stream(device).synchronize()
     return moved
 

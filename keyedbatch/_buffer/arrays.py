@@ -15,6 +15,7 @@ from torch import Tensor, from_numpy
 
 from keyedbatch._buffer.layout import Spec
 from keyedbatch._packing.buffers import Bytes
+from keyedbatch._ragged.levels import host_ranges
 from keyedbatch._rules.dims import Shape
 from keyedbatch._transfer import beside
 
@@ -54,13 +55,6 @@ def laps(position: int, count: int, size: int) -> list[tuple[int, int, int]]:
     return [(place, 0, first)] if first == count else [(place, 0, first), (0, first, count - first)]
 
 
-def _spread(starts: Numbers, counts: Numbers) -> Numbers:
-    """The position of each entry of these runs."""
-    positions: Numbers = (starts - counts.cumsum() + counts).repeat(counts)
-    positions += np.arange(len(positions))
-    return positions
-
-
 class Array:
     """Entries in a tensor of bytes of shape `(size, width)`. No call costs a launch for each field."""
 
@@ -96,7 +90,7 @@ class Array:
 
     def take_runs(self, starts: Numbers, counts: Numbers) -> Tensor:
         """The values of these runs, end to end."""
-        positions, name = _spread(starts % max(self.size, 1), counts), self.spec.fields[0].name
+        positions, name = host_ranges(starts % max(self.size, 1), counts), self.spec.fields[0].name
         return self.take(positions, [name], (len(positions),))[name]
 
 
@@ -147,7 +141,7 @@ class HostArray(Array):
     def run_entries(self, starts: Numbers, counts: Numbers) -> Bytes:
         places = starts % max(self.size, 1)
         if counts.sum() <= LONG_RUN * len(counts):
-            return self.data.take(_spread(places, counts), 0, mode="wrap")
+            return self.data.take(host_ranges(places, counts), 0, mode="wrap")
         memory, size, bounds = self.memory, len(self.memory), places * self.width
         runs = [
             memory[start:stop] if stop <= size else b"".join([memory[start:], memory[: stop - size]])

@@ -31,9 +31,9 @@ from keyedbatch._rules.dims import as_int, widen
 from keyedbatch._rules.errors import listed, locate, show
 from keyedbatch._rules.keys import Key, Path, as_path
 from keyedbatch._rules.windows import read_offsets, window_rows
+from keyedbatch._transfer import CPU
 
 _ALL: tuple[Path, ...] = ((),)
-_CPU = torch.device("cpu")
 
 
 class Buffer(Dataset[BatchedDict]):
@@ -233,7 +233,7 @@ class Buffer(Dataset[BatchedDict]):
             reader, (first, end) = self._reader(), store.bounds()
             if reader is None or first == end:
                 raise IndexError("cannot sample from an empty Buffer; append some rows first")
-            start, device = first % store.slots, _CPU if generator is None else generator.device
+            start, device = first % store.slots, CPU if generator is None else generator.device
             places = torch.randint(start, start + end - first, (n,), generator=generator, device=device)
             return reader.read(store, (places if generator is None else places.cpu()).numpy(), (n,))  # type: ignore[no-any-return]
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from keyedbatch._buffer import npy
 from keyedbatch._buffer.arrays import HostArray
 from keyedbatch._buffer.layout import Description, Spec
+from keyedbatch._files.publishing import temporary_beside
 from keyedbatch._packing.system import claim_space, flush_to_disk
 
 if sys.platform != "win32":
@@ -162,8 +163,7 @@ def new_folder(path: str, fill: Callable[[Folder], None]) -> Folder:
     exists = FileExistsError(errno.EEXIST, "the path exists; resume it with kb.Buffer.open(path, writable=True)", path)
     if os.path.lexists(path):
         raise exists
-    parent, name = os.path.split(path)
-    temporary = os.path.join(parent, f".{name[:40]}.{os.urandom(6).hex()}.tmp")
+    parent, temporary = os.path.dirname(path), temporary_beside(path)
     os.makedirs(temporary)
     with contextlib.ExitStack() as undo:
         undo.callback(shutil.rmtree, temporary, ignore_errors=True)

@@ -76,8 +76,7 @@ def _has_numbered_fields(group: list[Any], path: Path, options: Options) -> bool
         return False
     if any(is_below(named, path) for named in options.defaults.entries):
         return True
-    rule = options.rule(path)
-    are_fields = (rule.pad is None and not rule.ragged) or options.names_below(path)
+    are_fields = options.takes_fields(path)
     is_absent = any(value is None or value is _MISSING for value in group)
     return is_absent and are_fields and isinstance(options.defaults.get(path), NUMBERS) and holds_arrays(tuples)
 

@@ -104,6 +104,11 @@ class Options:
     def names_below(self, path: Path) -> bool:
         return any(is_below(named, path) for named in self.named)
 
+    def takes_fields(self, path: Path) -> bool:
+        """Whether tuples of tensors here are records. They are not if they are to be padded or kept ragged whole."""
+        rule = self.rule(path)
+        return (rule.pad is None and not rule.ragged) or self.names_below(path)
+
     def reaches(self, path: Path) -> bool:
         """Whether an option may change some leaf of this subtree."""
         options = self.pad, self.ragged, self.dtypes, self.defaults

@@ -153,17 +153,10 @@ class Collation:
             kinds = set(map(type, group))
             if all(map(is_record, group)):
                 return self._child(group, path, parent)
-            if kinds == {tuple} and self._are_fields(group, path):
+            if kinds == {tuple} and holds_arrays(group) and self.options.takes_fields(path):
                 _check_lengths(group, "to read tuples as sequences, name this key in pad= or ragged=")
                 return self._node([numbered(value) for value in group], path)
         return self._leaf(group, kinds, path, rule)
-
-    def _are_fields(self, tuples: Sequence[Any], path: Path) -> bool:
-        """Tuples that hold tensors are records, unless they are to be padded or kept ragged as wholes."""
-        if not holds_arrays(tuples):
-            return False
-        rule = self.options.rule(path)
-        return (rule.pad is None and not rule.ragged) or self.options.names_below(path)
 
     def _child(self, group: Sequence[Any], path: Path, parent: Any) -> Node:
         """A nested container keeps the batch dimensions that it has beyond its parent's, unless options change them."""

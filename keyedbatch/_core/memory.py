@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from keyedbatch._packing.mapping import file_aliases
+from keyedbatch._packing.mapping import file_aliases, span
 from keyedbatch._private import is_eager
 
 _nbytes = operator.attrgetter("nbytes")
@@ -29,7 +29,7 @@ def _reach(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     if tensor.numel() == 0:
         return 0
-    return (1 + sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())])) * tensor.itemsize
+    return span(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def _spans(tensors: Sequence[Tensor], *, contiguous: bool = False) -> tuple[list[int], list[int]]:

@@ -11,10 +11,16 @@ from keyedbatch._packing.mapping import is_mapped_writable
 from keyedbatch._packing.system import flush_to_disk
 
 
+def temporary_beside(path: str) -> str:
+    """A new hidden name in the same folder, from which a rename can reach `path`."""
+    parent, name = os.path.split(path)
+    return os.path.join(parent, f".{name[:40]}.{os.urandom(6).hex()}.tmp")
+
+
 @contextlib.contextmanager
 def new_file(path: str, *, overwrite: bool) -> Iterator[BinaryIO]:
     """A file to write, which appears at `path` once it is whole. Without `overwrite`, it replaces only an empty one."""
-    temporary = os.path.join(os.path.dirname(path), f".{os.path.basename(path)[:40]}.{os.urandom(6).hex()}.tmp")
+    temporary = temporary_beside(path)
     replaces = os.path.exists(path)
     if replaces:
         if not (os.path.isfile(path) and os.access(path, os.W_OK)):

@@ -23,7 +23,7 @@ from keyedbatch._ops.access import Access
 from keyedbatch._private import is_eager, is_readable
 from keyedbatch._rules import temporaries
 from keyedbatch._rules.dims import Dim, as_int, widen
-from keyedbatch._rules.dtypes import NUMBERS, cast, fill_value
+from keyedbatch._rules.dtypes import NUMBERS, cast, fill_value, is_number
 from keyedbatch._rules.errors import missing_key
 from keyedbatch._rules.indices import (
     as_index_tensor,
@@ -127,7 +127,7 @@ class Index(Access):
     def _indexed(self, index: Any) -> Self:
         items, origin = self._resolve(index)
         tensors = [item for item in items if isinstance(item, Tensor)]
-        fn = getter(items) if makes_views(items) else self._indexer(items)
+        fn, views = None, makes_views(items)
         if 0 < len(tensors) == len(items) <= self._ndim:
             size = self.batch_size
             if all([is_readable(item) and item.ndim > 0 and in_range(item, n) for item, n in zip(items, size)]):
@@ -135,8 +135,9 @@ class Index(Access):
                     fn = row_taker(flat_rows(items, size), len(items), partial(self._indexer, items))
                 except RuntimeError:
                     raise IndexError(f"index shapes {[tuple(item.shape) for item in items]} do not broadcast") from None
-        shift = len(origin) - self._ndim
-        return map_rows(self, fn, shift=shift, origin=origin, views=makes_views(items), device=device_of(items))
+        if fn is None:
+            fn = getter(items) if views else self._indexer(items)
+        return map_rows(self, fn, shift=len(origin) - self._ndim, origin=origin, views=views, device=device_of(items))
 
     def __setitem__(self, index: Any, value: Any, /) -> None:
         """Store a value at a key or path, or write rows in place from a mapping with the same keys, or a number.
@@ -162,7 +163,7 @@ class Index(Access):
             ):
                 raise temporaries.lost_key(index)
             self._set(index, value)
-        elif kind is Tensor and index.dtype is torch.bool and not index.is_cpu and _is_number(value):
+        elif kind is Tensor and index.dtype is torch.bool and not index.is_cpu and is_number(value):
             self._fill_by_mask(index, value)
         else:
             items, _ = self._resolve(index)
@@ -231,10 +232,6 @@ class Index(Access):
         {'x': tensor([1, 9]), 'id': ['a', 'z']}
         """
         return where(condition, self, other)  # type: ignore[no-any-return]
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, NUMBERS) or (isinstance(value, Tensor) and value.ndim == 0)
 
 
 def _filler(value: Any, fill: Callable[..., Tensor] = Tensor.masked_fill) -> Callable[[Tensor, Tensor], Tensor]:

@@ -27,7 +27,7 @@ from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._ragged.runs import put_values, take_values
 from keyedbatch._rules.by_key import ByKey, check_used, mask_path
 from keyedbatch._rules.errors import locate
-from keyedbatch._rules.indices import as_index_tensor, row_numbers
+from keyedbatch._rules.indices import as_lengths, row_numbers
 from keyedbatch._rules.keys import Key, as_path
 from keyedbatch._rules.windows import Reader, read_anchors, read_offsets, window_rows
 from keyedbatch._transfer import beside, move_all
@@ -154,7 +154,7 @@ class Padding(Index, Cast):
 
 def _run_lengths(lengths: Any, rows: int) -> Tensor:
     try:
-        counts = as_index_tensor(lengths.long() if getattr(lengths, "dtype", None) is torch.uint8 else lengths)
+        counts = as_lengths(lengths)
     except IndexError:
         raise ValueError(f"lengths are a sequence of integers, found {lengths!r:.80}") from None
     if counts.ndim != 1 or counts.dtype is torch.bool:

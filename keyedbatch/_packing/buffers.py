@@ -9,15 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from keyedbatch._transfer import move_all
+from keyedbatch._transfer import CPU, move_all
 
 Spec: TypeAlias = tuple[torch.dtype, tuple[int, ...]]
 Bytes: TypeAlias = NDArray[np.uint8]
 
 # Between processes, a tensor of this size is cheaper in shared memory, at a descriptor each, than in the pipe.
 LARGE_BYTES = 1 << 18
-
-_CPU = torch.device("cpu")
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -31,7 +29,7 @@ def materialized(tensor: Tensor) -> Tensor:
     # Autograd makes tensors of zeros that have no memory.
     if tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU).copy_(tensor.detach())
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU).copy_(tensor.detach())
 
 
 class _Memory:
@@ -48,7 +46,7 @@ def bytes_at(address: int, size: int, *, owner: object) -> Bytes:
 def pack(tensors: Sequence[Tensor]) -> tuple[list[Spec], Bytes]:
     """The dtypes and shapes of dense tensors, and an array of their bytes."""
     if not all([tensor.is_cpu for tensor in tensors]):
-        tensors = move_all([tensor.detach() for tensor in tensors], _CPU)
+        tensors = move_all([tensor.detach() for tensor in tensors], CPU)
     buffer = np.empty(sum([tensor.nbytes for tensor in tensors]), np.uint8)
     address = buffer.ctypes.data
     for tensor in tensors:
@@ -64,7 +62,7 @@ def unpack(specs: Sequence[Spec], buffer: Any) -> list[Tensor]:
     end = address + array.size
     tensors = []
     for dtype, shape in specs:
-        tensor = torch.empty(*shape or [()], dtype=dtype, device=_CPU)
+        tensor = torch.empty(*shape or [()], dtype=dtype, device=CPU)
         size = tensor.nbytes
         if address + size > end:
             raise ValueError("the packed tensors are cut short")

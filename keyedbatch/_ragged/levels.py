@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from keyedbatch._private import is_exporting, is_readable
@@ -41,12 +42,17 @@ def repeat_interleave(rows: Tensor, counts: Tensor, total: int | None = None) ->
     return rows.repeat_interleave(counts, 0, output_size=total)
 
 
+def host_ranges(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`ranges`, for arrays."""
+    places: NDArray[np.int64] = (starts - counts.cumsum() + counts).repeat(counts)
+    places += np.arange(len(places))
+    return places
+
+
 def ranges(starts: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
     """Concatenate `arange(start, start + count)` for each pair."""
     if is_readable(counts):  # NumPy takes half of torch's time.
-        runs = counts.numpy()
-        places = (starts.numpy() - runs.cumsum() + runs).repeat(runs)
-        return torch.from_numpy(np.add(places, np.arange(len(places)), out=places))
+        return torch.from_numpy(host_ranges(starts.numpy(), counts.numpy()))
     shifts = repeat_interleave(starts - counts.cumsum(0) + counts, counts, total)
     return shifts + torch.arange(shifts.shape[0], device=shifts.device)
 

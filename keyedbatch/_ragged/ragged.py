@@ -1,7 +1,6 @@
 """`Ragged`: nested rows of uneven length, without padding."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,9 +21,10 @@ from keyedbatch._ragged.parse import Nestable
 from keyedbatch._ragged.places import Store
 from keyedbatch._ragged.reductions import Reductions
 from keyedbatch._ragged.shapes import Shapes
+from keyedbatch._reading.runs import cut_by
 from keyedbatch._rules.dims import as_names
 from keyedbatch._rules.dtypes import NUMBERS
-from keyedbatch._rules.indices import as_index_tensor
+from keyedbatch._rules.indices import as_lengths
 
 # The torch functions that go to a class method, to the method of their name, and straight to the values.
 _JOINS = {"cat": "cat", "concat": "cat", "concatenate": "cat", "stack": "stack"}
@@ -84,8 +84,7 @@ class Ragged(Maths, Casts, IntegerCasts, Nestable, Shapes, Reductions, Folding):
         if not lengths or not isinstance(values, Tensor) or values.ndim == 0:
             raise ValueError("from_lengths takes a tensor of values, then the lengths of at least one level")
         try:
-            given = [level.long() if getattr(level, "dtype", None) is torch.uint8 else level for level in lengths]
-            levels = [as_index_tensor(level).to(values.device, copy=True) for level in given]
+            levels = [as_lengths(level).to(values.device, copy=True) for level in lengths]
         except IndexError:
             raise ValueError("lengths must be integers") from None
         for number, (level, below) in enumerate(zip(levels, [*levels[1:], values])):
@@ -145,11 +144,7 @@ class Ragged(Maths, Casts, IntegerCasts, Nestable, Shapes, Reductions, Folding):
     def _nested(self, convert: Callable[[Tensor], Any]) -> list[Any]:
         """Convert the values to anything sliceable, and cut that as they are cut."""
         flat = self._flat.lowered(1)
-        items = convert(flat.values)
-        for level in reversed(flat.levels):
-            ends = list(itertools.accumulate(level.tolist(), initial=0))
-            items = [items[start:stop] for start, stop in itertools.pairwise(ends)]
-        return items  # type: ignore[no-any-return]
+        return cut_by(convert(flat.values), flat.levels)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move or cast the values, with the arguments of `Tensor.to`. If nothing changes, this is the same `Ragged`."""

@@ -13,7 +13,7 @@ from keyedbatch._ragged.flat import Flat
 from keyedbatch._ragged.indexing import Index, Picked, cut, inside_features, is_integer, split_index
 from keyedbatch._ragged.operands import dense_rows, is_per_row, paired
 from keyedbatch._ragged.places import Place
-from keyedbatch._ragged.runs import keep, take_values
+from keyedbatch._ragged.runs import keep, picks_of, take_values
 from keyedbatch._ragged.sharing import Sharing
 from keyedbatch._ragged.storage import Storage, ValuesWrite
 from keyedbatch._rules.dtypes import cast, fill_value, signed
@@ -182,8 +182,8 @@ def _filter(flat: Flat, mask: Flat) -> Flat:
 def _places_of(flat: Flat, mask: Flat) -> Flat:
     """What `_filter` gives, with the position of each value in its place."""
     _check_mask(flat, mask)
-    picks = mask.values.nonzero().view(-1)
-    return with_runs(flat, len(flat.levels) - 1, torch.searchsorted(picks, flat.offsets[-1]).diff(), ([], picks))
+    picks, counts = picks_of(mask.values, flat.offsets[-1])
+    return with_runs(flat, len(flat.levels) - 1, counts, ([], picks))
 
 
 def _write_at(values: Tensor, found: Flat | Tensor, features: tuple[Any, ...], value: Any) -> None:

@@ -113,11 +113,17 @@ def put_values(target: Tensor, places: Tensor, values: Tensor) -> None:
     signed(target).index_copy_(0, places, signed(values))
 
 
+def picks_of(mask: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """The positions where `mask` is True, and how many of them each run has."""
+    picks = mask.nonzero().view(-1)
+    return picks, torch.searchsorted(picks, offsets).diff()
+
+
 def keep(values: Tensor, offsets: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """The values where `mask` is True, and how many of them each run has."""
     if not (is_block(values) and values.shape[0] > LONG_RUN * (offsets.shape[0] - 1)):
-        picks = mask.nonzero().view(-1)
-        return take_values(values, picks), torch.searchsorted(picks, offsets).diff()
+        picks, counts = picks_of(mask, offsets)
+        return take_values(values, picks), counts
     chosen = mask.numpy()
     kept = [np.count_nonzero(chosen[start:stop]) for start, stop in itertools.pairwise(offsets.tolist())]
     taken = elements(values)[chosen].view(_bits(values).dtype).reshape(-1, *values.shape[1:])

@@ -11,9 +11,10 @@ from torch import Tensor
 from keyedbatch._private import is_eager
 from keyedbatch._ragged.build import read_rows
 from keyedbatch._ragged.flat import Flat
+from keyedbatch._ragged.operands import dense_rows
 from keyedbatch._ragged.places import Place, RowWrite
 from keyedbatch._ragged.storage import Storage, ValuesWrite
-from keyedbatch._rules.dtypes import NUMBERS, fill_value
+from keyedbatch._rules.dtypes import fill_value, is_number
 from keyedbatch._rules.indices import device_of, getter
 from keyedbatch._sharing import Edit, Link, RowSource, link_to, locked
 
@@ -66,18 +67,13 @@ class _Fill(Edit):
             self.place.write_values(number)
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, NUMBERS) or (isinstance(value, Tensor) and value.ndim == 0)
-
-
 def _as_rows(place: Place, rows: Any, batch_dims: int) -> Flat:
     """What is assigned to `place`, read as rows with `batch_dims` batch dimensions."""
     if isinstance(rows, (list, tuple, range, np.ndarray)):
         inner_dims = place.positions.ndim - place.batch_dims
         flat = read_rows(rows, place.store.flat.below(place.depth), batch_dims=batch_dims, inner_dims=inner_dims)
     elif isinstance(rows, Tensor) and rows.ndim > batch_dims:
-        lengths = rows.new_full(rows.shape[:batch_dims], rows.shape[batch_dims], dtype=torch.long)
-        flat = Flat(rows.flatten(0, batch_dims), [lengths])
+        flat = dense_rows(rows, batch_dims, 1)
     elif isinstance(rows, Storage) and len(rows.batch_size) >= batch_dims:
         flat = rows._flat
     else:
@@ -86,7 +82,7 @@ def _as_rows(place: Place, rows: Any, batch_dims: int) -> Flat:
 
 
 def _plan_rows(place: Place, rows: Any, batch_dims: int) -> Edit:
-    return _Fill(place, rows) if _is_number(rows) else RowWrite(place, _as_rows(place, rows, batch_dims))
+    return _Fill(place, rows) if is_number(rows) else RowWrite(place, _as_rows(place, rows, batch_dims))
 
 
 class Sharing(Storage):
@@ -128,7 +124,7 @@ class Sharing(Storage):
 
     def _as_one_row(self, rows: Any, *, rows_dims: int) -> Any:
         """What is assigned to all of us as a single row, without the `rows_dims` dimensions of size 1 around it."""
-        if _is_number(rows):
+        if is_number(rows):
             return rows
         flat = _as_rows(self._place_at((), batch_dims=0, views=True), rows, rows_dims)
         return self._settled(flat.narrow(0, 1, ())) if flat.levels[0].numel() == 1 else None

@@ -218,8 +218,7 @@ class Storage:
     @property
     def ndim(self) -> int:
         """The number of levels: the batch dimensions and then the ragged ones. Features do not count."""
-        flat = self._layout()
-        return flat.batch_dims + len(flat.levels)
+        return self._layout().ndim
 
     @property
     def _names(self) -> Names:

@@ -25,8 +25,12 @@ class Runs(Nestable):
         self.values, self.levels = values, levels
 
     def _as_lists(self) -> list[Any]:
-        items: Any = self.values
-        for level in reversed(self.levels):
-            ends = itertools.accumulate(level.tolist(), initial=0)
-            items = [items[start:stop] for start, stop in itertools.pairwise(ends)]
-        return list(items)
+        return cut_by(self.values, self.levels)
+
+
+def cut_by(items: Any, levels: Sequence[Tensor]) -> list[Any]:
+    """Anything sliceable as nested lists, by one or more flat levels of lengths."""
+    for level in reversed(levels):
+        ends = list(itertools.accumulate(level.tolist(), initial=0))
+        items = [items[start:stop] for start, stop in itertools.pairwise(ends)]
+    return items  # type: ignore[no-any-return]

@@ -145,3 +145,8 @@ def is_numeric_array(value: Any) -> bool:
     if not isinstance(value, (np.ndarray, np.generic)):
         return False
     return torch.compiler.is_dynamo_compiling() or value.dtype.kind in "biufc"
+
+
+def is_number(value: Any) -> bool:
+    """Whether this is one number, as Python, NumPy or a 0-d tensor holds it."""
+    return isinstance(value, NUMBERS) or (isinstance(value, Tensor) and value.ndim == 0)

@@ -35,6 +35,11 @@ def as_index_tensor(index: Any) -> Tensor:
     return index.long()  # type: ignore[no-any-return]
 
 
+def as_lengths(lengths: Any) -> Tensor:
+    """`as_index_tensor`, for counts. As an index uint8 might be meant as a mask, but here it cannot."""
+    return as_index_tensor(lengths.long() if getattr(lengths, "dtype", None) is torch.uint8 else lengths)
+
+
 def _stacked(tensors: Sequence[Any]) -> Tensor:
     """They may be on a device, where NumPy cannot read them."""
     try:

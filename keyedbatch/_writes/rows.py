@@ -23,7 +23,7 @@ from keyedbatch._ragged.ragged import Ragged, values_of
 from keyedbatch._ragged.sharing import OneRow
 from keyedbatch._reading.records import is_labelled_row, is_record
 from keyedbatch._rules.dims import Shape, check_rows
-from keyedbatch._rules.dtypes import NUMBERS, cast, fill_value, try_cast
+from keyedbatch._rules.dtypes import NUMBERS, cast, fill_value, is_number, try_cast
 from keyedbatch._rules.errors import different_keys, locate
 from keyedbatch._rules.indices import device_of, in_range, is_whole, makes_views, with_fixed_bounds, with_tensors
 from keyedbatch._rules.keys import Path
@@ -53,7 +53,7 @@ class RowPlan(Plan):
         """Plan for one container, from a mapping or a number."""
         if is_record(rows) or is_labelled_row(rows):
             self._add_rows(node, rows)
-        elif isinstance(rows, NUMBERS) or (isinstance(rows, Tensor) and rows.ndim == 0):
+        elif is_number(rows):
             self._add_fill(node, rows)
         else:
             raise ValueError(f"expected a mapping with the container's keys, or a number; found {describe(rows)}")
