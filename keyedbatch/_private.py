@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils import _pytree as pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -38,12 +38,19 @@ def in_forward_ad() -> bool:
 
 def is_unrecorded() -> bool:
     """Whether this is eager code, and no dispatch mode or forward-mode AD is watching the calls that it makes."""
-    return is_eager() and not torch._C._len_torch_dispatch_stack() and not in_forward_ad()
+    return is_eager() and not _len_torch_dispatch_stack() and not in_forward_ad()
 
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether a tensor's values can be looked at for free, and with no mode recording the calls on it."""
-    return type(tensor) is Tensor and tensor.is_cpu and is_eager() and not torch._C._len_torch_dispatch_stack()
+    # `is_compiling` is true in all threads while one compiles. These tests cannot change in the middle of an operation.
+    return (
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and not (
+            is_dynamo_compiling() or _are_functorch_transforms_active() or _is_tracing() or _len_torch_dispatch_stack()
+        )
+    )
 
 
 def require(condition: Tensor, message: str) -> None:
@@ -111,7 +118,7 @@ def is_exporting() -> bool:
 
 def is_plain_compile() -> bool:
     """Whether this is `torch.compile`, and neither an export nor inside `torch.func`."""
-    return torch.compiler.is_dynamo_compiling() and not is_exporting() and not _are_functorch_transforms_active()
+    return is_dynamo_compiling() and not is_exporting() and not _are_functorch_transforms_active()
 
 
 @_run_while_tracing

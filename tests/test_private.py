@@ -36,6 +36,17 @@ def test_is_readable():
     assert _private.is_readable(one) and make_fx(lambda t: t * _private.is_readable(t))(one)(one) == 0
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_real_tensor_is_not_readable_in_an_export(strict):
+    real = torch.ones(1)
+
+    class Probe(torch.nn.Module):
+        def forward(self, t):
+            return t * _private.is_readable(real)
+
+    assert torch.export.export(Probe(), (torch.ones(1),), strict=strict).module()(torch.ones(1)) == 0
+
+
 def test_is_unrecorded():
     one = torch.ones(1)
     assert _private.is_unrecorded() and make_fx(lambda t: t * _private.is_unrecorded())(one)(one) == 0

@@ -102,6 +102,7 @@ class HostArray(Array):
             super().__init__(spec, from_numpy(data))
         self.data, self.memory = data, data.reshape(-1).data
         self._entry = np.dtype([(field.name, numpy_dtype(field.dtype), field.shape) for field in spec.fields])
+        self._value = self._entry[0]
         self._stood_in = {field.name: field.dtype for field in spec.fields if not has_numpy_dtype(field.dtype)}
         self._step = max(GATHER_BYTES // self.width, 1)
 
@@ -134,20 +135,24 @@ class HostArray(Array):
         return {name: from_numpy(ndarray(shape, self._entry[name], part)) for name, part in parts.items()}
 
     def take_runs(self, starts: Numbers, counts: Numbers) -> Tensor:
-        entries, field = self.run_entries(starts, counts), self.spec.fields[0]
-        values = from_numpy(ndarray(len(entries), self._entry[0], entries))
-        return values.view(field.dtype) if self._stood_in else values
+        entries = self.run_entries(starts, counts)[0]
+        values = from_numpy(ndarray(len(entries), self._value, entries))
+        return values.view(self.spec.fields[0].dtype) if self._stood_in else values
 
-    def run_entries(self, starts: Numbers, counts: Numbers) -> Bytes:
-        places = starts % max(self.size, 1)
-        if counts.sum() <= LONG_RUN * len(counts):
-            return self.data.take(host_ranges(places, counts), 0, mode="wrap")
+    def run_entries(self, starts: Numbers, counts: Numbers) -> tuple[Bytes, Numbers]:
+        """The entries of these runs, end to end, and where each run starts among them."""
+        places, ends = starts % (self.size or 1), np.add.accumulate(counts)
+        firsts, total = ends - counts, ends.item(-1) if len(ends) else 0
+        if total <= LONG_RUN * len(counts):
+            picks = (places - firsts).repeat(counts)
+            picks += np.arange(total)
+            return self.data.take(picks, 0, None, "wrap"), firsts
         memory, size, bounds = self.memory, len(self.memory), places * self.width
         runs = [
             memory[start:stop] if stop <= size else b"".join([memory[start:], memory[: stop - size]])
             for start, stop in zip(bounds.tolist(), (bounds + counts * self.width).tolist())
         ]
-        return np.frombuffer(bytearray().join(runs), np.uint8).reshape(-1, self.width)
+        return np.frombuffer(bytearray().join(runs), np.uint8).reshape(-1, self.width), firsts
 
 
 def new_array(spec: Spec, size: int, device: torch.device) -> Array:

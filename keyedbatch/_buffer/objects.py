@@ -40,9 +40,13 @@ def decode(data: bytes) -> Any:
     return text if tag == TEXT else json.loads(text)
 
 
-def decode_all(data: Bytes, counts: NDArray[np.int64]) -> list[Any]:
-    ends = counts.cumsum()
-    if not np.count_nonzero(data[ends - counts]):
-        return str(data.data, "utf-8", "surrogatepass").split("\0")[1:]
+def decode_texts(data: Bytes, firsts: NDArray[np.int64]) -> list[str] | None:
+    """The items that start at these places of `data`, if all of them are text."""
+    if np.count_nonzero(data[firsts]):
+        return None
+    return str(data.data, "utf-8", "surrogatepass").split("\0")[1:]
+
+
+def decode_all(data: Bytes, firsts: NDArray[np.int64]) -> list[Any]:
     whole = data.tobytes()
-    return [decode(whole[start:end]) for start, end in itertools.pairwise([0, *ends.tolist()])]
+    return [decode(whole[start:end]) for start, end in itertools.pairwise([*firsts.tolist(), len(whole)])]

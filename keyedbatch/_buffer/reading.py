@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keyedbatch._buffer.arrays import Numbers
 from keyedbatch._buffer.layout import Branch, Dense, Field, Fixed, Layout, Objects, Uneven
-from keyedbatch._buffer.objects import decode_all
+from keyedbatch._buffer.objects import decode_all, decode_texts
 from keyedbatch._buffer.store import Store, on_host
 from keyedbatch._columns import nesting
 from keyedbatch._constant import Constant
@@ -90,11 +90,12 @@ def _objects(leaf: Objects | Fixed, store: Store, places: Numbers, shape: Shape)
     if isinstance(leaf, Fixed):
         return Constant(copy.deepcopy(leaf.value))
     log = store.logs[leaf.log]
-    starts, counts = log.spans_at(places)
-    items = decode_all(on_host(log.ring).run_entries(starts, counts).reshape(-1), counts)
+    entries, firsts = on_host(log.ring).run_entries(*log.spans_at(places))
+    texts = decode_texts(entries.ravel(), firsts)
+    items = decode_all(entries, firsts) if texts is None else texts
     if leaf.inner:
         items = nesting.items_of(items, (len(items), *leaf.inner))
-    return nesting.build(items, shape + leaf.inner)
+    return nesting.build(items, shape + leaf.inner, only_atoms=texts is not None)
 
 
 def row_numbers(index: Any, length: int) -> Numbers:

@@ -57,7 +57,7 @@ class Options:
         self.side: ByKey[Side] = _RIGHT if side == "right" else ByKey(side, "right")
         self.multiple_of: ByKey[Lengths] = _UNSET if multiple_of is None else ByKey(multiple_of, None)
         self.ragged_dims = _ONE if ragged_dims == 1 else ByKey(ragged_dims, 1)
-        for choice in self.side.entries.values():
+        for choice in (self.side.default, *self.side.entries.values()):
             check_side(choice)
         for path, value in list(self.defaults.entries.items()):
             self._spell_out(path, value)

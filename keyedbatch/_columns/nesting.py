@@ -74,14 +74,18 @@ def stack_lines(lines: list[Column], size: Shape) -> Column:
     return lines[0]
 
 
-def build(items: list[Any], size: Shape) -> Any:
-    """A new column of these items, which shares no list with another. For `()`, that is the one item."""
+def build(items: list[Any], size: Shape, *, only_atoms: bool = False) -> Any:
+    """A new column of these items, which shares no list with another. For `()`, that is the one item.
+
+    `only_atoms` spares the look at each item's type.
+    """
     if not size:
         return as_lists(items[0])
-    types = types_of(items)
-    only_atoms = all([kind in ATOMS for kind in types])
-    if not only_atoms and has_lines(types):
-        items = [as_lists(item) for item in items]
+    if not only_atoms:
+        types = types_of(items)
+        only_atoms = all([kind in ATOMS for kind in types])
+        if not only_atoms and has_lines(types):
+            items = [as_lists(item) for item in items]
     return stack_lines(cut_lines(items, size, only_atoms=only_atoms), size)
 
 

@@ -47,12 +47,16 @@ def _locate(column: list[Any], size: Shape, rows: Tensor) -> tuple[list[Any], li
 def _items(column: list[Any], size: Shape, rows: Tensor) -> list[Any]:
     if not size:
         return [column] * rows.numel()
+    if len(size) == 1:
+        check_row(column, size[0], size)
+        return [column[place] for place in rows.flatten().tolist()]
     return [line[place] for line, place in zip(*_locate(column, size, rows))]
 
 
 def take(column: list[Any], size: Shape, rows: Tensor) -> Any:
     """A copy of these rows, in the shape of `rows`."""
-    return build(_items(column, size, rows), rows.shape)
+    only_atoms = len(size) == 1 and isinstance(column, Column) and not is_dynamo_compiling() and column._only_atoms
+    return build(_items(column, size, rows), rows.shape, only_atoms=only_atoms)
 
 
 def view(column: list[Any], size: Shape, rows: Tensor, convert: Convert | None = None) -> Any:

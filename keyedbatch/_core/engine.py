@@ -122,7 +122,7 @@ def map_rows(
 ) -> N:
     """Apply a function that moves rows. If it only indexes the first dimension by an int or a slice, that is `pick`."""
     entries: dict[str, Any] = {}
-    has_objects = False
+    mover = None
     try:
         for key, value in dict.items(node):
             if isinstance(value, Tensor):
@@ -135,8 +135,9 @@ def map_rows(
                     value, fn, shift=shift, origin=origin, views=views, pick=pick, device=device, depth=depth + 1
                 )
             else:
-                has_objects = True
-                entries[key] = move_rows(value, node.batch_size, fn, views=views, pick=pick)
+                if mover is None:
+                    mover = Mover(node.batch_size, fn, views=views, pick=pick)
+                entries[key] = mover.move(value)
     except Exception as error:
         raise locate(error, key) from error.__cause__
     size, names = node._size, node._names
@@ -145,37 +146,48 @@ def map_rows(
     if names is not None:
         names = moved_names(names, origin, shift)
     result = make(node, entries, ndim=node._ndim + shift, size=size, names=names, depth=depth)
-    if has_objects:
+    if views and mover is not None:
         _attach_links(result)
     if node._links is not None and views:
         carry_links(node, result, convert=_mover(node.batch_size, fn))
     return result
 
 
-def move_rows(
-    value: Any,
-    size: Shape,
-    fn: TensorFn,
-    *,
-    views: bool = False,
-    pick: int | slice | None = None,
-) -> Any:
-    """Move the rows of a value that is not a tensor as `fn` moves a tensor's. A view of one row is a `Link`."""
-    if isinstance(value, Ragged):
-        return value._moved(fn, batch_dims=len(size), views=views, device=None if views else value.device)
-    if not isinstance(value, list):
-        return value
-    if isinstance(pick, (int, slice)):
-        return column_rows.select(value, size, pick)
-    rows = fn(column_rows.numbers_of(value, size))
-    return column_rows.view(value, size, rows) if views else column_rows.take(value, size, rows)
+class Mover:
+    """Moves the rows of values that are not tensors, of batch size `size`, as `fn` moves a tensor's."""
+
+    __slots__ = ("fn", "pick", "rows", "size", "views")
+
+    def __init__(self, size: Shape, fn: TensorFn, *, views: bool = False, pick: int | slice | None = None) -> None:
+        self.size, self.fn, self.views, self.pick = size, fn, views, pick
+        self.rows: Tensor | None = None  # What `fn` makes of row numbers on the host, which all copies there share.
+
+    def move(self, value: Any) -> Any:
+        """A view of one row is a `Link`."""
+        size = self.size
+        if isinstance(value, Ragged):
+            if self.views or not value._has_own_rows(len(size)):
+                device = None if self.views else value.device
+                return value._moved(self.fn, batch_dims=len(size), views=self.views, device=device)
+            if self.rows is None:
+                self.rows = self.fn(value._store.all_rows().positions)
+            return value._settled(value._flat.take(self.rows))
+        if not isinstance(value, list):
+            return value
+        if isinstance(self.pick, (int, slice)):
+            return column_rows.select(value, size, self.pick)
+        if self.views:
+            return column_rows.view(value, size, self.fn(column_rows.numbers_of(value, size)))
+        if self.rows is None:
+            self.rows = self.fn(column_rows.numbers_of(value, size))
+        return column_rows.take(value, size, self.rows)
 
 
 def _mover(size: Shape, fn: TensorFn) -> Callable[[Any], Any]:
     """The view that `fn` makes, of any kind of leaf."""
 
     def move(value: Any) -> Any:
-        moved = fn(value) if isinstance(value, Tensor) else move_rows(value, size, fn, views=True)
+        moved = fn(value) if isinstance(value, Tensor) else Mover(size, fn, views=True).move(value)
         return moved.value if isinstance(moved, Link) else moved
 
     return move
@@ -200,7 +212,7 @@ def fan_rows(
 ) -> list[N]:
     """Apply a function that cuts a tensor into the views that `picks` index along `dim`."""
     pieces: list[Sequence[Any]] = []
-    has_objects = False
+    size = None
     try:
         for key, value in dict.items(node):  # noqa: B007
             if isinstance(value, Tensor):
@@ -208,8 +220,8 @@ def fan_rows(
             elif isinstance(value, Node):
                 pieces.append(fan_rows(value, fn, picks, dim=dim, shift=shift, depth=depth + 1))
             else:
-                has_objects = True
-                pieces.append(_pieces(value, node.batch_size, fn, picks, dim=dim))
+                size = node.batch_size if size is None else size
+                pieces.append(_pieces(value, size, fn, picks, dim=dim))
     except Exception as error:
         raise locate(error, key) from error.__cause__
     keys, ndim = list(dict.keys(node)), node._ndim + shift
@@ -219,7 +231,7 @@ def fan_rows(
     else:
         rows = zip(fn(stand_in(node._size)), *pieces)
         parts = [make(node, zip(keys, row), ndim=ndim, size=t.shape, names=names, depth=depth) for t, *row in rows]
-    for part in parts if has_objects else ():
+    for part in parts if size is not None and ndim == 0 else ():
         _attach_links(part)
     if node._links is not None:
         for number, part in enumerate(parts):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from keyedbatch._core.engine import TensorFn, map_rows, move_rows, stand_in
+from keyedbatch._core.engine import Mover, TensorFn, map_rows, stand_in
 from keyedbatch._core.node import Node, data_of, nodes_of
 from keyedbatch._core.operands import expand
 from keyedbatch._core.pairs import zip_rows
@@ -86,7 +86,7 @@ class Gather(Index):
             check_keys_can_change(node)
         sizes = [None if node._size is None else fn(stand_in(node._size, index.device)).shape for node in nodes]
         others = [
-            {k: move_rows(v, node.batch_size, fn) for k, v in dict.items(node) if not isinstance(v, (Tensor, Node))}
+            {k: Mover(node.batch_size, fn).move(v) for k, v in dict.items(node) if not isinstance(v, (Tensor, Node))}
             for node in nodes
         ]
         for node, size, entries in zip(nodes, sizes, others):

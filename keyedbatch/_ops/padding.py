@@ -12,9 +12,9 @@ from typing_extensions import Self
 from keyedbatch._columns import rows as column_rows
 from keyedbatch._columns.nesting import items_of
 from keyedbatch._core.engine import map_rows
-from keyedbatch._core.node import SHAPED, Node, first_device, holder, leaves_of
+from keyedbatch._core.node import SHAPED, Node, find, first_device, holder
 from keyedbatch._core.pairs import describe, zip_rows
-from keyedbatch._core.structure import copy_nodes, put
+from keyedbatch._core.structure import copy_nodes
 from keyedbatch._core.take import Copies, row_taker
 from keyedbatch._ops.cast import Cast
 from keyedbatch._ops.index import Index
@@ -28,7 +28,8 @@ from keyedbatch._ragged.runs import put_values, take_values
 from keyedbatch._rules.by_key import ByKey, check_used, mask_path
 from keyedbatch._rules.errors import locate
 from keyedbatch._rules.indices import as_lengths, row_numbers
-from keyedbatch._rules.keys import Key, as_path
+from keyedbatch._rules.integers import as_integers
+from keyedbatch._rules.keys import Key, Path, as_path
 from keyedbatch._rules.windows import Reader, read_anchors, read_offsets, window_rows
 from keyedbatch._transfer import beside, move_all
 
@@ -59,31 +60,34 @@ class Padding(Index, Cast):
         >>> b.padded({...: 0, "labels": -100}, masks={"ids": "mask"}).tolist()[1]
         {'ids': [7, 0], 'labels': [1, -100], 'mask': [True, False]}
         """
-        if masks is not None and not isinstance(masks, Mapping):
+        if masks is not None and not isinstance(masks, (dict, Mapping)):
             raise ValueError(f"masks= maps padded keys to new keys, as in {{'ids': 'mask'}}; found {masks!r}")
         values: ByKey[complex | None] = ByKey(0 if pad is True else pad, None)
         sides: ByKey[Side] = ByKey(side, "right")
         multiples: ByKey[Lengths] = ByKey(multiple_of, None)
         mask_keys: ByKey[Any] = ByKey(masks or {}, None)
         result, made = copy_nodes(self), []
-        for path, leaf in [item for item in leaves_of(self) if isinstance(item[1], Ragged)]:
+        for node, path, leaf in _raggeds_in(result):
             value, mask_at, flat = values.get(path), mask_path(mask_keys, path), leaf._flat
             try:
                 if value is None:
                     if mask_at is not None:
-                        raise ValueError("a mask needs a padded key; add the key to pad=")
+                        raise ValueError("a mask needs a padded key; give this key a value in pad, as in {...: 0}")
                     continue
                 layout = layout_of(flat, side=sides.get(path), multiple_of=multiples.get(path))
-                put(holder(result, path), path[-1], layout.scatter(flat.values, value, max_elements=max_elements))
+                dict.__setitem__(node, path[-1], layout.scatter(flat.values, value, max_elements=max_elements))
             except Exception as error:
                 raise locate(error, *path) from error.__cause__
             if mask_at is not None:
-                made.append((mask_at, layout.mask()))
+                made.append((node, path, mask_at, layout.mask()))
         check_used([values, sides, multiples, mask_keys], "the Ragged leaves that are padded")
-        for path, mask in made:
-            if path in result:
+        for node, source, path, mask in made:
+            if find(result, path) is not None:
                 raise locate(ValueError("this key is taken; choose another for the mask"), *path)
-            result._set(path if len(path) > 1 else path[0], mask)
+            if path[:-1] == source[:-1]:  # Beside its leaf, it is known to fit.
+                dict.__setitem__(node, path[-1], mask)
+            else:
+                result._set(path, mask)
         return result
 
     def pad_runs(self, lengths: Sequence[int] | Tensor) -> tuple[Self, Tensor]:
@@ -98,7 +102,7 @@ class Padding(Index, Cast):
         """
         rows, *rest = self.batch_size[self._dim(0) :]
         counts = _run_lengths(lengths, rows)
-        layout = Layout([counts], "right", [longest(counts)])
+        layout = Layout([as_integers(counts)], "right", [longest(counts)])
         places, device = Copies([layout.places(1, rows)]), first_device(self) or counts.device
 
         def spread(pair: Sequence[Tensor]) -> Tensor:
@@ -150,6 +154,17 @@ class Padding(Index, Cast):
         origin = (*[None] * (centres.ndim + 1), *range(1, self._ndim))
         steps_taken = map_rows(self, self._indexer(index), shift=centres.ndim, origin=origin, device=rows.device)
         return steps_taken, mask.movedim(-1, centres.ndim)
+
+
+def _raggeds_in(node: Node, path: Path = ()) -> list[tuple[Node, Path, Ragged]]:
+    """Each `Ragged` leaf, with the container that holds it."""
+    found = []
+    for key, value in dict.items(node):
+        if isinstance(value, Ragged):
+            found.append((node, (*path, key), value))
+        elif isinstance(value, Node):
+            found += _raggeds_in(value, (*path, key))
+    return found
 
 
 def _run_lengths(lengths: Any, rows: int) -> Tensor:

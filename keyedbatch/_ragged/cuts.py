@@ -10,6 +10,8 @@ from keyedbatch._ragged.flat import Flat, named, shaped
 from keyedbatch._ragged.runs import repeated, take_values
 from keyedbatch._rules.dims import as_int, fits
 from keyedbatch._rules.indices import as_index_tensor
+from keyedbatch._rules.integers import Integers, as_integers, as_tensor, at_least, at_most
+from keyedbatch._transfer import beside
 
 # Beyond any length, and far enough from the ends of int64 that adding a length cannot overflow.
 _FAR = 2**62
@@ -21,30 +23,31 @@ def as_position(number: Any) -> int:
     return position if torch.compiler.is_compiling() else max(-_FAR, min(position, _FAR))
 
 
-def _per_run(flat: Flat, depth: int, number: Any) -> int | Tensor:
-    """An int as it is, and a tensor with a number for each row as one with a number for each run at `depth`."""
-    if not isinstance(number, (list, tuple, Tensor, np.ndarray)):
+def _per_run(flat: Flat, depth: int, number: Any) -> int | Integers:
+    """An int as it is, and a tensor with a number for each row as a number for each run at `depth`."""
+    if not isinstance(number, (Tensor, list, tuple, np.ndarray)):
         return as_position(number)
-    rows, size = as_index_tensor(number).to(flat.values.device), flat.batch_size
+    rows, size = as_index_tensor(number), flat.batch_size
     if rows.dtype is torch.bool or not fits(rows.shape, size):
         found = f"{rows.dtype} of shape {tuple(rows.shape)}"
         raise ValueError(f"expected an integer, or one for each row in shape {tuple(size)}; found {found}")
-    rows = rows.expand(size)
-    return flat.above(depth, flat.levels[depth]).per_value(rows) if depth else rows.flatten()
+    # An array on the caller's tensor would forbid resizing it for good.
+    rows = beside(rows if rows.shape == size else rows.expand(size), flat.values).clone()
+    return as_integers(flat.above(depth, flat.levels[depth]).per_value(rows) if depth else rows.flatten())
 
 
-def _from_start(position: int | Tensor, lengths: Tensor) -> Tensor:
+def _from_start(position: int | Integers, lengths: Integers) -> int | Integers:
     """A position in each run, where a negative one counts from the run's end."""
-    if isinstance(position, Tensor):
-        return torch.where(position < 0, position + lengths, position)
-    return lengths + position if position < 0 else torch.full_like(lengths, position)
+    if isinstance(position, (Tensor, np.ndarray)):
+        is_negative: Any = position < 0
+        return position + lengths * is_negative  # type: ignore[no-any-return]
+    return lengths + position if position < 0 else position
 
 
-def _bound(position: int | Tensor, lengths: Tensor) -> Tensor:
+def _bound(position: int | Integers, lengths: Integers) -> Integers:
     """A bound of a slice, which stops at the ends of each run."""
-    if not isinstance(position, Tensor) and position >= 0:
-        return lengths.clamp(max=position)
-    return _from_start(position, lengths).clamp(min=0).minimum(lengths)
+    bound = at_most(lengths, _from_start(position, lengths))
+    return bound if not isinstance(position, (Tensor, np.ndarray)) and position >= 0 else at_least(bound, 0)
 
 
 def take_items(flat: Flat, depth: int, picks: Tensor, *, whole: bool = False) -> tuple[list[Tensor], Tensor]:
@@ -55,34 +58,37 @@ def take_items(flat: Flat, depth: int, picks: Tensor, *, whole: bool = False) ->
     return list(taken.levels), taken.values
 
 
-def with_runs(flat: Flat, depth: int, counts: Tensor, items: tuple[list[Tensor], Tensor]) -> Flat:
+def with_runs(flat: Flat, depth: int, counts: Integers, items: tuple[list[Tensor], Tensor]) -> Flat:
     """`flat` with other runs at `depth`: their lengths, and the lower levels and the values of their items."""
     levels, values = items
-    return Flat(values, [*flat.levels[:depth], shaped(counts, flat.levels[depth].shape), *levels], flat.names)
+    level = shaped(as_tensor(counts), flat.levels[depth].shape)
+    return Flat(values, [*flat.levels[:depth], level, *levels], flat.names)
 
 
-def slice_runs(flat: Flat, depth: int, index: slice, starts: Tensor) -> tuple[Tensor, Tensor, int]:
+def slice_runs(flat: Flat, depth: int, index: slice, starts: Integers) -> tuple[Integers, Integers, int]:
     """The start of `run[index]` and its length for each run, given where the runs start, and the step."""
     step = 1 if index.step is None else as_position(index.step)
     if step < 1:
         raise ValueError(f"a step must be greater than zero, found {step}; to reverse, use flip()")
-    lengths = flat.levels[depth].flatten()
+    lengths = as_integers(flat.levels[depth].flatten())
     counts = lengths if index.stop is None else _bound(_per_run(flat, depth, index.stop), lengths)
     if index.start is not None:
         skipped = _bound(_per_run(flat, depth, index.start), lengths)
-        starts, counts = starts + skipped, (counts - skipped).clamp(min=0)
+        starts, counts = starts + skipped, at_least(counts - skipped, 0)
     return starts, counts if step == 1 else (counts + (step - 1)) // step, step
 
 
 def narrowed(flat: Flat, depth: int, start: Any, length: Any) -> Flat:
     """`run.narrow(0, start, length)` for each run."""
-    lengths = flat.levels[depth].flatten()
+    offsets, lengths = flat.runs(depth)
     skipped = _from_start(_per_run(flat, depth, start), lengths)
-    counts = torch.zeros_like(lengths) + _per_run(flat, depth, length)
-    good = (skipped >= 0) & (counts >= 0) & (counts <= lengths - skipped)
+    counts = _per_run(flat, depth, length)
+    if not isinstance(counts, (Tensor, np.ndarray)):
+        counts = lengths * 0 + counts
+    good = (counts <= lengths - skipped) & (at_most(counts, skipped) >= 0)
     cause, remedy = "start and length are out of range", "a slice, as in r[:, start:stop], stops at each row's end"
     flat.check_runs(depth, good, error=IndexError, cause=cause, remedy=remedy)
-    return with_runs(flat, depth, counts, flat.copy_items(depth, flat.offsets[depth][:-1] + skipped, counts))
+    return with_runs(flat, depth, counts, flat.copy_items(depth, offsets[:-1] + skipped, counts))
 
 
 def flipped(flat: Flat, depth: int) -> Flat:

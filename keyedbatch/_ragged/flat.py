@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyedbatch._private import is_eager, require
-from keyedbatch._ragged.levels import merged, offsets_of, ranges
+from keyedbatch._private import is_eager, is_readable, require
+from keyedbatch._ragged.levels import host_offsets, merged, offsets_of, ranges
 from keyedbatch._ragged.parse import promote
 from keyedbatch._ragged.runs import copy_runs, repeated
 from keyedbatch._rules.dims import Dim, Dims, Names, Shape, as_int, resolve_dim
 from keyedbatch._rules.indices import row_numbers
+from keyedbatch._rules.integers import Array, Flags, Integers, as_tensor, pick
 from keyedbatch._transfer import CPU, beside, is_capturing, move_all
 
 
@@ -26,7 +27,7 @@ class Flat:
     levels, and a `dim` the dimensions of the padded form: batch dimensions, then levels, then features.
     """
 
-    __slots__ = ("_host", "_offsets", "levels", "names", "outdated", "values")
+    __slots__ = ("_arrays", "_host", "_offsets", "levels", "names", "outdated", "values")
     values: Tensor
     levels: tuple[Tensor, ...]
     names: Names
@@ -34,6 +35,7 @@ class Flat:
     def __init__(self, values: Tensor, levels: Sequence[Tensor], names: Names = None) -> None:
         self.values, self.levels, self.names = values, tuple(levels), names
         self._offsets: tuple[Tensor, ...] | None = None  # A cache, so that taking a few rows does not cost all of them.
+        self._arrays: list[tuple[Array, Array]] | None = None  # A cache for `runs`.
         self._host: Flat | None = None  # A cache for `on_host`.
         self.outdated = False  # Set once a write has put another in its place, for views to see.
 
@@ -91,6 +93,16 @@ class Flat:
                 self._offsets = tuple([offsets_of(level) for level in self.levels])
         return self._offsets
 
+    def runs(self, depth: int) -> tuple[Integers, Integers]:
+        """The offsets and the lengths of a level, both flat, to be read only. They are arrays where they can be."""
+        if not is_readable(self.levels[0]):
+            return self.offsets[depth], self.levels[depth].flatten()
+        if self._arrays is None:
+            # These are copies, since an array would dangle once its tensor had moved to shared memory.
+            levels = [level.numpy().flatten() for level in self.levels]
+            self._arrays = [(host_offsets(lengths), lengths) for lengths in levels]
+        return self._arrays[depth]
+
     def on_host(self) -> "Flat":
         """The same structure where Python can read it. A device is waited for once, and values stay behind."""
         if self.values.is_cpu or not is_eager():
@@ -117,7 +129,7 @@ class Flat:
             return self.moved(values, move_all(self.levels, values.device))
         result = Flat(values, self.levels, self.names)
         if is_eager():
-            result._offsets, result._host = self._offsets, self._host
+            result._offsets, result._arrays, result._host = self._offsets, self._arrays, self._host
         return result
 
     def below(self, depth: int) -> "Flat":
@@ -126,7 +138,9 @@ class Flat:
             return self
         result = Flat(self.values, self.levels[depth:])
         if is_eager():
-            result._offsets = self.offsets[depth:]
+            self.runs(depth)  # This fills a cache here, where it lasts.
+            result._offsets = self._offsets and self._offsets[depth:]
+            result._arrays = self._arrays and self._arrays[depth:]
             result._host = None if self._host is None else self._host.below(depth)
         return result
 
@@ -158,43 +172,46 @@ class Flat:
         return Flat(values, self.levels[:depth], named(self.all_names()[: self.batch_dims + depth]))
 
     def _descend(
-        self, depth: int, starts: Tensor, counts: Tensor, *, whole: bool
-    ) -> tuple[list[Tensor], Tensor, Tensor]:
+        self, depth: int, starts: Integers, counts: Integers, *, whole: bool
+    ) -> tuple[list[Tensor], Integers, Integers]:
         """Follow ranges of the items that the level at `depth` counts down to ranges of values, copying the levels."""
         levels = []
         for below in range(depth + 1, len(self.levels)):
-            level, offsets = self.levels[below], self.offsets[below]
+            level, offsets = self.levels[below], self.runs(below)[0]
             levels.append(copy_runs(level, starts, counts, level.shape[0] if whole else None))
-            starts, stops = offsets.index_select(0, starts), offsets.index_select(0, starts + counts)
+            starts, stops = pick(offsets, starts), pick(offsets, starts + counts)
             counts = stops - starts
         return levels, starts, counts
 
     def copy_items(
-        self, depth: int, starts: Tensor, counts: Tensor, *, whole: bool = False
+        self, depth: int, starts: Integers, counts: Integers, *, whole: bool = False
     ) -> tuple[list[Tensor], Tensor]:
         """The lower levels and the values of some ranges of the items that the level at `depth` counts.
 
-        `whole` says that the ranges hold each item once, so that the sizes of the results are known.
+        The ranges are of the type that `runs` gives. `whole` says that they hold each item once, so that the sizes of
+        the results are known.
         """
         levels, starts, counts = self._descend(depth, starts, counts, whole=whole)
         return levels, copy_runs(self.values, starts, counts, self.values.shape[0] if whole else None)
 
-    def _ranges_of(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        picks = beside(rows.flatten(), self.values)
-        return self.offsets[0].index_select(0, picks), self.levels[0].flatten().index_select(0, picks)
+    def _ranges_of(self, rows: Tensor) -> tuple[Integers, Integers]:
+        offsets, lengths = self.runs(0)
+        rows = beside(rows.flatten(), self.values)
+        picks = rows if isinstance(lengths, Tensor) else rows.numpy()
+        return pick(offsets, picks), pick(lengths, picks)
 
     def find(self, rows: Tensor) -> tuple[list[Tensor], Tensor]:
         """The levels of the rows at these flat positions, and the positions of their values, beside `rows`."""
         source = self.on_host() if rows.is_cpu else self
         starts, lengths = source._ranges_of(rows)
         levels, starts, counts = source._descend(0, starts, lengths, whole=False)
-        return [shaped(lengths, rows.shape), *levels], ranges(starts, counts)
+        return [shaped(as_tensor(lengths), rows.shape), *levels], ranges(starts, counts)
 
     def take(self, rows: Tensor, *, whole: bool = False) -> "Flat":
         """A copy of the rows at these flat positions, arranged in the shape of `rows`. See `copy_items` for `whole`."""
         starts, lengths = self._ranges_of(rows)
         levels, values = self.copy_items(0, starts, lengths, whole=whole)
-        return Flat(values, [shaped(lengths, rows.shape), *levels], self.names_for(rows.ndim))
+        return Flat(values, [shaped(as_tensor(lengths), rows.shape), *levels], self.names and self.names_for(rows.ndim))
 
     def narrow(self, start: int, stop: int, shape: Shape) -> "Flat":
         """A view of some consecutive rows, arranged in `shape`."""
@@ -202,13 +219,13 @@ class Flat:
         if stop - start == levels[0].numel():
             start, stop = 0, self.values.shape[0]
         else:
-            for number, offsets in enumerate(self.on_host().offsets):
-                levels[number] = levels[number].flatten()[start:stop]
-                bounds = offsets[start : stop + 1 : max(stop - start, 1)].tolist()
-                start, stop = bounds[0], bounds[-1]
+            host = self.on_host()
+            for depth, level in enumerate(levels):
+                levels[depth], offsets = level.flatten()[start:stop], host.runs(depth)[0]
+                start, stop = int(offsets[start]), int(offsets[stop])
         if levels[0].shape != shape:
             levels[0] = levels[0].reshape(shape)
-        return Flat(self.values[start:stop], levels, self.names_for(len(shape)))
+        return Flat(self.values[start:stop], levels, self.names and self.names_for(len(shape)))
 
     def blank(self, size: Shape) -> "Flat":
         """Empty rows like ours, in another batch size."""
@@ -243,7 +260,7 @@ class Flat:
                 found = f"{self.describe_run(number, run)} in one and {int(theirs.flatten()[run])} in the other"
                 raise ValueError(f"{cause}: {found}; {remedy}")
 
-    def check_runs(self, depth: int, good: Tensor, *, error: type[Exception], cause: str, remedy: str) -> None:
+    def check_runs(self, depth: int, good: Flags, *, error: type[Exception], cause: str, remedy: str) -> None:
         """Raise unless each run of the level at `depth` is `good`, naming the first that is not."""
         run = first_failure(good, f"{cause}; {remedy}")
         if run is not None:
@@ -259,8 +276,10 @@ class Flat:
         return f"item {path} of {row} has length {length}" if path else f"{row} has length {length}"
 
 
-def first_failure(good: Tensor, message: str) -> int | None:
+def first_failure(good: Flags, message: str) -> int | None:
     """The flat position of the first False. Compiled code cannot look, so it raises `message` when it runs."""
+    if not isinstance(good, Tensor):
+        return None if np.count_nonzero(good) == good.size else int(good.argmin())
     if torch.compiler.is_compiling():
         require(good.all(), message)
         return None

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from keyedbatch._ragged.cuts import as_position, slice_runs, take_items
 from keyedbatch._ragged.flat import Flat, first_failure, named, shaped
-from keyedbatch._ragged.levels import ranges, steps_in
-from keyedbatch._ragged.runs import repeated
+from keyedbatch._ragged.levels import ranges
+from keyedbatch._ragged.runs import repeated, steps_in
 from keyedbatch._rules.dims import Names
 from keyedbatch._rules.indices import consumed, convert, makes_views, resolve_index
+from keyedbatch._rules.integers import Integers, as_integers, as_tensor, pick
 
 
 class Index(NamedTuple):
@@ -92,19 +93,19 @@ class Cut(NamedTuple):
     levels: list[Tensor]
     names: list[str | None]
     depth: int
-    starts: Tensor
-    counts: Tensor | None
+    starts: Integers
+    counts: Integers | None
     whole: bool
 
     def read(self) -> Flat | Tensor:
         """A copy of the items. If no level is left, that is a tensor."""
         if self.counts is None:
-            return self._holding(*take_items(self.source, self.depth, self.starts))
+            return self._holding(*take_items(self.source, self.depth, as_tensor(self.starts)))
         return self._holding(*self.source.copy_items(self.depth, self.starts, self.counts, whole=self.whole))
 
     def places(self) -> Flat | Tensor:
         """What `read` gives, with the position of each value in its place."""
-        picks = self.starts if self.counts is None else ranges(self.starts, self.counts)
+        picks = as_tensor(self.starts) if self.counts is None else ranges(self.starts, self.counts)
         if self.depth == len(self.source.levels) - 1:
             return self._holding([], picks)
         return self._holding(*self.source.below(self.depth + 1).find(picks))
@@ -116,11 +117,11 @@ class Cut(NamedTuple):
         return Flat(values, [shaped(levels[0], self.size), *levels[1:]], named(self.names))
 
 
-def _of_runs(numbers: Tensor, runs: Tensor | None) -> Tensor:
-    return numbers if runs is None else numbers.index_select(0, runs)
+def _of_runs(numbers: Integers, runs: Integers | None) -> Integers:
+    return numbers if runs is None else pick(numbers, runs)
 
 
-def _position_in(source: Flat, depth: int, runs: Tensor | None, lengths: Tensor, index: Any) -> int | Tensor:
+def _position_in(source: Flat, depth: int, runs: Integers | None, lengths: Integers, index: Any) -> int | Integers:
     """An int as a position from the start of each of these runs, which must all have it."""
     position = as_position(index)
     cause = "the index is out of range" if torch.compiler.is_compiling() else f"index {int(index)} is out of range"
@@ -137,32 +138,34 @@ def cut(picked: Picked, items: tuple[Any, ...]) -> Cut:
     """Follow an item into each level in turn, from the outermost. Only lengths are read, and only of picked runs."""
     source, rows = picked.source, picked.rows
     size = tuple(source.batch_size if rows is None else rows.shape)
-    runs = None if rows is None else rows.flatten().to(source.values.device)
+    runs = None if rows is None else as_integers(rows.flatten().to(source.values.device))
     old_names = list(picked.names or [None] * (len(size) + len(source.levels)))
     names, level_names = old_names[: len(size)], old_names[len(size) :]
     levels: list[Tensor] = []
     depth, items = 0, (*items, slice(None)) if items[-1] is None else items
     for number, item in enumerate(items):
-        lengths = _of_runs(source.levels[depth].flatten(), runs)
+        offsets, lengths = source.runs(depth)
+        lengths = _of_runs(lengths, runs)
         if item is None:  # Before any level it is a batch dimension, and after one, a level whose lengths are all 1.
-            size, levels = (size, [*levels, torch.ones_like(lengths)]) if levels else ((*size, 1), levels)
+            size, levels = (size, [*levels, as_tensor(lengths * 0 + 1)]) if levels else ((*size, 1), levels)
             names.append(None)
             continue
-        starts, counts = _of_runs(source.offsets[depth][:-1], runs), None
+        starts, counts = _of_runs(offsets[:-1], runs), None
         if isinstance(item, slice):
-            first, *rest = *levels, lengths
+            first, *rest = *levels, as_tensor(lengths)
             so_far = Flat(source.values, [shaped(first, size), *rest])
             starts, counts, step = slice_runs(so_far, len(levels), item, starts)
-            levels.append(counts)
+            levels.append(as_tensor(counts))
             names.append(level_names[depth])
             if step != 1:
                 steps = steps_in(counts).mul_(step)
-                starts, counts = steps.add_(repeated(starts, counts, steps.shape[0])), None
+                steps.add_(repeated(as_tensor(starts), levels[-1], steps.shape[0]))
+                starts, counts = as_integers(steps), None
         elif makes_views(item):
             starts = starts + _position_in(source, depth, runs, lengths, item)
         elif not (size or levels) and consumed(item) == 1:  # The items of a single run are rows in their turn.
-            chosen = torch.arange(int(lengths), device=lengths.device)[item]
-            size, names, starts = tuple(chosen.shape), [None] * chosen.ndim, starts + chosen.flatten()
+            chosen = torch.arange(int(lengths[0]), device=source.values.device)[item]
+            size, names, starts = tuple(chosen.shape), [None] * chosen.ndim, starts + as_integers(chosen.flatten())
         else:
             raise IndexError(
                 "across rows, a ragged level takes an int or a slice. For a position per row use narrow(), and to "
@@ -172,7 +175,7 @@ def cut(picked: Picked, items: tuple[Any, ...]) -> Cut:
         if number < len(items) - 1:
             depth += 1
             if not whole:
-                runs = starts if counts is None else ranges(starts, counts)
+                runs = starts if counts is None else as_integers(ranges(starts, counts))
     return Cut(source, size, levels, [*names, *level_names[depth + 1 :]], depth, starts, counts, whole)
 
 

@@ -7,40 +7,50 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyedbatch._private import is_readable
 from keyedbatch._ragged.flat import Flat
 from keyedbatch._ragged.levels import longest, ranges
 from keyedbatch._ragged.masks import Side, check_side, host_mask, length_mask, spread_over, too_large
 from keyedbatch._ragged.pad import Lengths, grow
-from keyedbatch._ragged.runs import on_host, put_values
+from keyedbatch._ragged.runs import is_block, put_values, spread_block
 from keyedbatch._rules.dims import as_int
 from keyedbatch._rules.dtypes import fill_value
+from keyedbatch._rules.integers import Flags, Integers, as_integers, as_tensor
 
 
 def layout_of(flat: Flat, *, side: Side, length: Lengths = None, multiple_of: Lengths = None) -> "Layout":
     """A level whose `length` is given gets a size that does not depend on the data."""
     check_side(side)
-    count = len(flat.levels)
+    count, levels = len(flat.levels), [as_integers(level) for level in flat.levels]
+    if length is not None:
+        widths = _given_widths(flat, length)
+    elif levels[0].ndim or count > 1:
+        widths = [longest(level) for level in levels]
+    else:
+        widths = [flat.values.shape[0]]
+    return Layout(levels, side, widths if multiple_of is None else grow(widths, count, 0, None, multiple_of))
+
+
+def _given_widths(flat: Flat, length: Lengths) -> list[int]:
     for given in length if isinstance(length, Sequence) else [length]:
         if given is not None and as_int(given) < 0:
             raise ValueError(f"length= must not be negative, found {length}; leave it out to pad to the longest")
-    widths = [-1] * count if length is None else grow([-1] * count, count, 0, length, None)
+    widths = grow([-1] * len(flat.levels), len(flat.levels), 0, length, None)
     for depth, level in enumerate(flat.levels):
         if widths[depth] < 0:
-            widths[depth] = longest(level) if level.ndim or count > 1 else flat.values.shape[0]
+            widths[depth] = longest(level)
         else:
             cause, remedy = "length= is below the longest", "truncate first, as r[:, :n] does"
             flat.check_runs(depth, level <= widths[depth], error=ValueError, cause=cause, remedy=remedy)
-    return Layout(flat.levels, side, widths if multiple_of is None else grow(widths, count, 0, None, multiple_of))
+    return widths
 
 
 class Layout:
     """Where the values under `levels` lie in a padded tensor that has these `widths` after its batch dimensions."""
 
-    def __init__(self, levels: Sequence[Tensor], side: Side, widths: Sequence[int]) -> None:
+    def __init__(self, levels: Sequence[Integers], side: Side, widths: Sequence[int]) -> None:
         self.levels, self.side, self.widths = levels, side, widths
         self.shape = [*levels[0].shape, *widths]
-        self._mask: Tensor | None = None
+        self._mask: Flags | None = None
 
     def check_size(self, features: Sequence[int], max_elements: int) -> None:
         if not torch.compiler.is_compiling() and math.prod(self.shape) * math.prod(features) > max_elements:
@@ -48,23 +58,27 @@ class Layout:
 
     def places(self, depth: int, total: int) -> Tensor:
         """The flat positions of the `total` items that the first `depth` levels lead to."""
-        places = torch.arange(self.levels[0].numel(), device=self.levels[0].device)
+        levels = [as_tensor(level) for level in self.levels]
+        places = torch.arange(levels[0].numel(), device=levels[0].device)
         for level in range(depth):
-            counts, width = self.levels[level].reshape(-1), self.widths[level]
+            counts, width = levels[level].reshape(-1), self.widths[level]
             starts = places * width if self.side == "right" else (places + 1) * width - counts
-            places = ranges(starts, counts, total if level == depth - 1 else self.levels[level + 1].shape[0])
+            places = ranges(starts, counts, total if level == depth - 1 else levels[level + 1].shape[0])
         return places
 
     def mask(self) -> Tensor:
-        """True at real data. It is made once, for the padding and for the caller."""
+        """True at real data."""
+        return as_tensor(self._flags())
+
+    def _flags(self) -> Flags:
+        """The mask is made once, for the padding and for the caller."""
         if self._mask is None:
-            self._mask = self._new_mask()
+            lengths = self.levels[-1]
+            is_tensor = isinstance(lengths, Tensor)
+            self._mask = self._torch_mask(lengths) if is_tensor else host_mask(self.levels, self.widths, self.side)
         return self._mask
 
-    def _new_mask(self) -> Tensor:
-        if is_readable(self.levels[0]):
-            return torch.from_numpy(host_mask([level.numpy() for level in self.levels], self.widths, self.side))
-        lengths = self.levels[-1]
+    def _torch_mask(self, lengths: Any) -> Tensor:
         if len(self.levels) > 1:
             places = self.places(len(self.levels) - 1, lengths.shape[0])
             lengths = (
@@ -75,8 +89,10 @@ class Layout:
     def scatter(self, values: Tensor, fill: Any, *, max_elements: int) -> Tensor:
         features, fill = values.shape[1:], fill_value(fill, values.dtype)
         self.check_size(features, max_elements)
+        if is_block(values):
+            return spread_block(self._flags(), values, fill)
         # Torch's own masked scatter would spread the mask over the features.
-        if on_host(values) or not (features or torch.compiler.is_compiling()):
+        if not (features or torch.compiler.is_compiling()):
             return spread_over(self.mask(), values, fill)
         padded = values.new_full((math.prod(self.shape), *features), fill)
         put_values(padded, self.places(len(self.levels), values.shape[0]), values)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, from_numpy
 
-from keyedbatch._private import is_exporting, is_readable
+from keyedbatch._private import is_exporting
+from keyedbatch._rules.integers import Array, Integers, as_integers
 
 
 def surely(condition: bool) -> bool:
@@ -25,6 +25,12 @@ def surely(condition: bool) -> bool:
 
 def offsets_of(lengths: Tensor) -> Tensor:
     return torch.constant_pad_nd(lengths.reshape(-1).cumsum(0), (1, 0))
+
+
+def host_offsets(lengths: Array) -> Array:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, out=offsets[1:])
+    return offsets
 
 
 def runs_of(counts: Tensor, total: int | None = None) -> Tensor:
@@ -42,24 +48,20 @@ def repeat_interleave(rows: Tensor, counts: Tensor, total: int | None = None) ->
     return rows.repeat_interleave(counts, 0, output_size=total)
 
 
-def host_ranges(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
+def host_ranges(starts: Array | int, counts: Array) -> Array:
     """`ranges`, for arrays."""
-    places: NDArray[np.int64] = (starts - counts.cumsum() + counts).repeat(counts)
+    places: Array = (starts - np.add.accumulate(counts) + counts).repeat(counts)
     places += np.arange(len(places))
     return places
 
 
-def ranges(starts: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
-    """Concatenate `arange(start, start + count)` for each pair."""
-    if is_readable(counts):  # NumPy takes half of torch's time.
-        return torch.from_numpy(host_ranges(starts.numpy(), counts.numpy()))
+def ranges(starts: Any, counts: Integers, total: int | None = None) -> Tensor:
+    """Concatenate `arange(start, start + count)` for each pair. `starts` are of the type of `counts`, or an int."""
+    counts = as_integers(counts)
+    if not isinstance(counts, Tensor):
+        return from_numpy(host_ranges(starts.numpy() if isinstance(starts, Tensor) else starts, counts))
     shifts = repeat_interleave(starts - counts.cumsum(0) + counts, counts, total)
     return shifts + torch.arange(shifts.shape[0], device=shifts.device)
-
-
-def steps_in(counts: Tensor, total: int | None = None) -> Tensor:
-    """Each item's position in its run."""
-    return ranges(torch.zeros_like(counts), counts, total)
 
 
 def merged(levels: Sequence[Tensor], offsets: Sequence[Tensor]) -> Tensor:
@@ -72,8 +74,9 @@ def merged(levels: Sequence[Tensor], offsets: Sequence[Tensor]) -> Tensor:
     return bounds.diff() if levels[0].ndim == 1 else bounds.diff().view(levels[0].shape)
 
 
-def longest(lengths: Tensor) -> int:
-    if is_readable(lengths):
-        return int(np.maximum.reduce(lengths.numpy(), None, initial=0))
+def longest(lengths: Integers) -> int:
+    lengths = as_integers(lengths)
+    if not isinstance(lengths, Tensor):
+        return lengths.item(lengths.argmax()) if lengths.size else 0  # `max` takes three times as long to call.
     # A leading zero stands in for "no rows", without a branch on a size that a compiler may not know.
     return torch.constant_pad_nd(lengths.reshape(-1), (1, 0)).max().item()  # type: ignore[return-value]

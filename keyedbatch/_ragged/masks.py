@@ -1,6 +1,5 @@
 """Masks from lengths."""
 
-import functools
 import struct
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
@@ -9,16 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyedbatch._private import is_eager
-from keyedbatch._ragged.runs import elements, is_block
+from keyedbatch._ragged.runs import is_block, spread_block
 from keyedbatch._rules.dims import widen
 from keyedbatch._rules.dtypes import signed
 
 Side: TypeAlias = Literal["left", "right"]
 
 MAX_ELEMENTS = 2**32
-# NumPy applies a mask twice as fast as torch, which beyond this size pays for getting there.
-MANY_ELEMENTS = 8192
 
 
 def length_mask(lengths: Tensor, width: int, side: Side) -> Tensor:
@@ -35,19 +31,17 @@ def host_mask(levels: Sequence[Any], widths: Sequence[int], side: Side) -> Any:
             placed = np.zeros(mask.shape, np.int64)
             placed[mask] = lengths
             lengths = placed
-        mask = _mask_rows(width, side).take(lengths, 0) if width <= 128 else _compare(lengths, width, side)
+        rows = _mask_rows(width, side)
+        # `take` is the quicker, but it first copies all of `rows`.
+        mask = rows.take(lengths, 0) if lengths.size > width else rows[lengths]
     return mask
 
 
-def _compare(lengths: Any, width: int, side: Side) -> Any:
-    steps = np.arange(width, dtype=np.int32 if width < 2**31 else np.int64)
-    return (steps if side == "right" else steps[::-1].copy()) < lengths.astype(steps.dtype)[..., None]
-
-
-@functools.cache
 def _mask_rows(width: int, side: Side) -> Any:
-    """The mask of a row of each length."""
-    return _compare(np.arange(width + 1), width, side)
+    """The mask of a row of each length, as windows onto one strip of True and False."""
+    if side == "right":
+        return np.ndarray((width + 1, width), np.bool_, b"\1" * width + b"\0" * width, width, (-1, 1))
+    return np.ndarray((width + 1, width), np.bool_, b"\0" * width + b"\1" * width, 0, (1, 1))
 
 
 def lengths_array(lengths: list[int]) -> Any:
@@ -56,11 +50,10 @@ def lengths_array(lengths: list[int]) -> Any:
 
 def spread_over(mask: Tensor, values: Tensor, fill: Any) -> Tensor:
     """`values` in order where `mask` is True, and `fill` elsewhere."""
-    padded = values.new_full(mask.shape if values.ndim == 1 else (*mask.shape, *values.shape[1:]), fill)
-    if is_eager() and padded.numel() > MANY_ELEMENTS and is_block(values):
-        elements(padded.flatten(0, mask.ndim - 1))[mask.numpy().ravel()] = elements(values)
-    else:
-        signed(padded).masked_scatter_(widen(mask, padded.ndim, mask.ndim), signed(values))
+    if is_block(values):
+        return spread_block(mask.numpy(), values, fill)
+    padded = values.new_full((*mask.shape, *values.shape[1:]), fill)
+    signed(padded).masked_scatter_(widen(mask, padded.ndim, mask.ndim), signed(values))
     return padded
 
 

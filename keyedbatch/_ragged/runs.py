@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from keyedbatch._private import in_forward_ad, is_readable
-from keyedbatch._ragged.levels import ranges, repeat_interleave
-from keyedbatch._rules.dtypes import signed, take_any_dtype
+from keyedbatch._ragged.levels import longest, ranges, repeat_interleave
+from keyedbatch._rules.dtypes import STAND_INS, signed, take_any_dtype
+from keyedbatch._rules.integers import Array, Integers, as_integers
 
 # Moving a run whole costs about as much as indexing this many values.
-LONG_RUN = 64
+LONG_RUN = 96
 # A mask over the whole result for each part is quicker than an index only while the parts are few.
 _FEW_PARTS = 8
 
@@ -52,10 +53,15 @@ def _from_bits(array: Any, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
+def _elements(bits: Any, width: int) -> Any:
+    """A contiguous array as flat elements of `width` bytes. Only a flat array is masked without making an index."""
+    return bits.ravel() if width == bits.itemsize else np.frombuffer(bits, f"V{width}")
+
+
 def elements(values: Tensor) -> Any:
-    """Contiguous values as a flat array, which alone NumPy masks without making an index. Features become opaque."""
+    """A block as a flat array, in which the features of a value are one opaque element."""
     bits = _bits(values)
-    return bits if bits.ndim == 1 else bits.reshape(len(bits), -1).view(f"V{bits[0].nbytes}")[:, 0]
+    return _elements(bits, bits.nbytes // len(bits))
 
 
 def is_block(values: Tensor) -> bool:
@@ -63,11 +69,10 @@ def is_block(values: Tensor) -> bool:
     return on_host(values) and values.numel() > 0 and values.is_contiguous()
 
 
-def _slices(values: Tensor, starts: Any, stops: Any) -> list[memoryview]:
-    """The bytes of each run of a block. Python slices these ten times faster than tensors."""
-    memory = memoryview(_bits(values)).cast("B")
-    step = len(memory) // values.shape[0]
-    return [memory[start:stop] for start, stop in zip((starts * step).tolist(), (stops * step).tolist())]
+def _slices(values: Tensor, starts: Array, stops: Array) -> list[memoryview]:
+    """The memory of each run of a block. Python slices these ten times faster than tensors."""
+    memory = _bits(values).data
+    return [memory[start:stop] for start, stop in zip(starts.tolist(), stops.tolist())]
 
 
 def _end_to_end(slices: Iterable[memoryview], like: Tensor) -> Tensor:
@@ -75,38 +80,70 @@ def _end_to_end(slices: Iterable[memoryview], like: Tensor) -> Tensor:
     return flat if like.ndim == 1 else flat.view(-1, *like.shape[1:])
 
 
-def copy_runs(values: Tensor, starts: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
-    """`values[start : start + count]` for each pair, end to end. `total` is the sum of `counts`, if it is known."""
-    if is_block(values):
-        firsts, sizes = starts.numpy(), counts.numpy()
-        if np.add.reduce(sizes) > LONG_RUN * len(sizes):
-            return _end_to_end(_slices(values, firsts, firsts + sizes), values)
+def _are_long(counts: Array, total: int | None) -> bool:
+    if total is None:
+        total = np.add.accumulate(counts).item(-1) if len(counts) else 0  # `sum` takes longer to call.
+    return total > LONG_RUN * len(counts)
+
+
+def copy_runs(values: Tensor, starts: Any, counts: Integers, total: int | None = None) -> Tensor:
+    """`values[start : start + count]` for each pair, end to end. `total` is the sum of `counts`, if it is known.
+
+    `starts` are of the type of `counts`.
+    """
+    if not isinstance(counts, Tensor) and _are_long(counts, total) and is_block(values):
+        return _end_to_end(_slices(values, starts, starts + counts), values)
     return take_values(values, ranges(starts, counts, total))
 
 
+def steps_in(counts: Integers, total: int | None = None) -> Tensor:
+    """Each item's position in its run."""
+    counts = as_integers(counts)
+    if isinstance(counts, Tensor) or not _are_long(counts, total):
+        return ranges(0, counts, total)
+    steps = np.arange(longest(counts)).data
+    return torch.frombuffer(bytearray().join([steps[:count] for count in counts.tolist()]), dtype=torch.int64)
+
+
 def take_values(values: Tensor, picks: Tensor) -> Tensor:
-    return take_any_dtype(lambda t: t.index_select(0, picks), values)
+    taken = signed(values).index_select(0, picks)
+    return taken.view(values.dtype) if values.dtype in STAND_INS else taken
 
 
-def interleave(parts: Sequence[Tensor], offsets: Sequence[Tensor]) -> Tensor:
-    """The first run of each part, then the second of each, and so on. The parts share their dtype and features."""
+def interleave(parts: Sequence[Tensor], offsets: Sequence[Any]) -> Tensor:
+    """The first run of each part, then the second of each, and so on. The parts share their dtype and features.
+
+    `offsets` are `Integers` of one type.
+    """
     total, runs = sum([part.shape[0] for part in parts]), offsets[0].shape[0] - 1
-    are_blocks = all([is_block(part) for part in parts])
+    are_blocks = not isinstance(offsets[0], Tensor) and all([is_block(part) for part in parts])
     if are_blocks and total > LONG_RUN * runs * len(parts):
-        bounds = [ends.numpy() for ends in offsets]
-        slices = [_slices(part, ends[:-1], ends[1:]) for part, ends in zip(parts, bounds)]
+        slices = [_slices(part, ends[:-1], ends[1:]) for part, ends in zip(parts, offsets)]
         return _end_to_end(itertools.chain.from_iterable(zip(*slices)), parts[0])
-    result, counts = parts[0].new_empty((total, *parts[0].shape[1:])), [ends.diff() for ends in offsets]
+    result, counts = parts[0].new_empty((total, *parts[0].shape[1:])), [ends[1:] - ends[:-1] for ends in offsets]
     if are_blocks and len(parts) <= _FEW_PARTS:
-        owners = np.tile(np.arange(len(parts), dtype=np.int8), runs).repeat(torch.stack(counts, 1).numpy().ravel())
+        numbers = np.frombuffer(bytes(range(len(parts))) * runs, np.uint8)
+        owners, target = numbers.repeat(np.array(counts).ravel("F")), elements(result)
         for number, part in enumerate(parts):
-            elements(result)[owners == number] = elements(part)
+            target[owners == number] = elements(part)
         return result
     places = sum(offsets[1:], offsets[0])[:-1]
     for part, lengths in zip(parts, counts):
         put_values(result, ranges(places, lengths, part.shape[0]), part)
         places = places + lengths
     return result
+
+
+def spread_block(mask: Any, values: Tensor, fill: Any) -> Tensor:
+    """The values of a block in order where the array `mask` is True, and `fill` elsewhere."""
+    bits = _bits(values)
+    shape, width = mask.shape + bits.shape[1:], bits.nbytes // len(bits)
+    if type(fill) is int and (fill == 0 or values.dtype is torch.int64):  # NumPy's own bits are then the right ones.
+        padded = np.full(shape, fill, bits.dtype) if fill else np.zeros(shape, bits.dtype)
+    else:
+        padded = _bits(values.new_full(shape, fill))
+    _elements(padded, width)[mask.ravel()] = _elements(bits, width)
+    return _from_bits(padded, values.dtype)
 
 
 def put_values(target: Tensor, places: Tensor, values: Tensor) -> None:

@@ -10,8 +10,9 @@ from typing_extensions import Self
 from keyedbatch._ragged import joins
 from keyedbatch._ragged.cuts import flipped, narrowed
 from keyedbatch._ragged.flat import Flat
-from keyedbatch._ragged.levels import runs_of, steps_in
+from keyedbatch._ragged.levels import runs_of
 from keyedbatch._ragged.rows import Rows
+from keyedbatch._ragged.runs import steps_in
 from keyedbatch._ragged.storage import Storage
 from keyedbatch._rules.dims import Dim, Dims, as_int, spread
 from keyedbatch._rules.dtypes import take_any_dtype
@@ -96,7 +97,7 @@ class Shapes(Rows):
         depth = (flat.ndim - 1 if dim is None else flat.dim(dim)) - flat.batch_dims
         if not 0 <= depth < len(flat.levels):
             raise ValueError(f"dim {dim} of a Ragged {flat.describe()} is not a ragged level; for rows, use row_ids()")
-        steps = steps_in(flat.levels[depth].flatten(), (*flat.levels, flat.values)[depth + 1].shape[0])
+        steps = steps_in(flat.runs(depth)[1], (*flat.levels, flat.values)[depth + 1].shape[0])
         return self._of(flat.with_values(flat.below(depth + 1).per_value(steps) if flat.levels[depth + 1 :] else steps))
 
     def row_ids(self) -> Self:

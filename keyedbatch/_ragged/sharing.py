@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyedbatch._private import is_eager
+from keyedbatch._private import is_eager, is_readable
 from keyedbatch._ragged.build import read_rows
 from keyedbatch._ragged.flat import Flat
 from keyedbatch._ragged.operands import dense_rows
@@ -95,6 +95,11 @@ class Sharing(Storage):
         whole = self._place(device)
         place = whole.at(fn(whole.positions), batch_dims=batch_dims, views=views)
         return self._shared(place) if views else self._settled(place.read(place.store.flat))
+
+    def _has_own_rows(self, batch_dims: int) -> bool:
+        """Whether row numbers in this many dimensions, on the host, are positions in our store."""
+        first = self._store.flat.levels[0]
+        return self._view is None and first.ndim == batch_dims and is_readable(first)
 
     def _pieces(self, fn: Callable[[Tensor], Sequence[Tensor]], *, batch_dims: int) -> list[Any]:
         """`_moved`, for a function that cuts a tensor into views."""

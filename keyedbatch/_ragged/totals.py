@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from keyedbatch._private import is_readable
-from keyedbatch._ragged.levels import longest, offsets_of, runs_of, steps_in, surely
-from keyedbatch._ragged.runs import LONG_RUN, NUMPY_DTYPES, on_host, repeated, widened
+from keyedbatch._ragged.levels import longest, offsets_of, runs_of, surely
+from keyedbatch._ragged.runs import LONG_RUN, NUMPY_DTYPES, on_host, repeated, steps_in, widened
 from keyedbatch._rules.dims import widen
 from keyedbatch._rules.dtypes import is_inexact
 
 Reduction: TypeAlias = Literal["sum", "mean", "amax", "amin", "argmax", "argmin", "any", "all", "logsumexp"]
 
-_UFUNCS: dict[str, Any] = {"sum": np.add, "amax": np.maximum, "amin": np.minimum}
+_UFUNCS: dict[str, Any] = {"sum": np.add, "mean": np.add, "amax": np.maximum, "amin": np.minimum}
 _DOUBLES = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
 
@@ -44,19 +44,24 @@ def _terms(values: Tensor, counts: Tensor) -> Tensor:
 def _on_host(values: Tensor, counts: Tensor, how: str) -> Tensor:
     """NumPy reduces a run at a time, several times faster than an index with an entry for each value."""
     sizes, array = counts.numpy(), values.numpy()
-    starts, result = sizes.cumsum() - sizes, np.empty(len(sizes), array.dtype)
-    # `reduceat` refuses the empty runs at the end, and gives a neighbour's value for the others.
-    used = starts.searchsorted(len(array))
+    filled = sizes if np.count_nonzero(sizes) == len(sizes) else sizes[sizes > 0]  # `reduceat` misreads empty runs.
     with np.errstate(all="ignore"):  # Torch does not warn of overflow either.
-        _UFUNCS[how].reduceat(array, starts[:used], out=result[:used])
-    result[sizes == 0] = 0
+        folded = _UFUNCS[how].reduceat(array, np.add.accumulate(filled) - filled)
+        if how == "mean":
+            folded /= filled
+    if filled is sizes:
+        return torch.from_numpy(folded)
+    result = np.zeros(len(sizes), array.dtype)
+    result[sizes > 0] = folded
     return torch.from_numpy(result)
 
 
 def _fold(values: Tensor, counts: Tensor, how: str) -> Tensor:
-    """The "sum", "amax" or "amin" of each run, and 0 for an empty one. `values` come from `_accumulator`."""
+    """The "sum", "mean", "amax" or "amin" of each run, and 0 for an empty one. `values` come from `_accumulator`."""
     if values.ndim == 1 and values.dtype in NUMPY_DTYPES and on_host(values):
         return _on_host(values, counts, how)
+    if how == "mean":
+        return _fold(values, counts, "sum") / widen(counts, values.ndim, 1).clamp(min=1)
     # The result has a spare row, since inductor fails to compile a scatter into a single one.
     runs, shape = runs_of(counts, values.shape[0]), (counts.shape[0] + 1, *values.shape[1:])
     if how == "sum":
@@ -98,10 +103,8 @@ def reduce_runs(values: Tensor, counts: Tensor, how: Reduction) -> Tensor:
     if how == "mean" and not is_inexact(values.dtype):  # Their sum as integers could wrap.
         floats = values.double() if _has_doubles(values) else as_inexact(values)
         return reduce_runs(floats, counts, how).to(torch.get_default_dtype())
-    result = _fold(_accumulator(values), counts, "sum")
-    if how == "mean":
-        result = result / widen(counts, values.ndim, 1).clamp(min=1)
-    return result.to(values.dtype) if is_inexact(values.dtype) else result
+    result = _fold(_accumulator(values), counts, how)
+    return result.to(values.dtype) if result.dtype is not values.dtype and is_inexact(values.dtype) else result
 
 
 def softmax_runs(values: Tensor, counts: Tensor, *, log: bool) -> Tensor:

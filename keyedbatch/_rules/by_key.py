@@ -1,12 +1,15 @@
 """Options that may differ from key to key."""
 
 from collections.abc import Iterable, Mapping
+from types import NoneType
 from typing import Any, Generic, TypeVar
 
 from keyedbatch._rules.errors import listed, show
 from keyedbatch._rules.keys import Path, as_path
 
 T = TypeVar("T")
+
+_SINGLE = (int, str, NoneType)  # These are told from a mapping far sooner than `Mapping` can.
 
 
 class ByKey(Generic[T]):
@@ -22,14 +25,14 @@ class ByKey(Generic[T]):
     __slots__ = ("default", "entries", "used")
 
     def __init__(self, option: T | Mapping[Any, T], default: T) -> None:
-        self.default = default
         self.used: set[Path] = set()
-        # `...` is the empty path, which every other starts with.
-        self.entries: dict[Path, T]
-        if isinstance(option, dict) or (not isinstance(option, (int, str)) and isinstance(option, Mapping)):
-            self.entries = {() if key is ... else as_path(key): value for key, value in option.items()}
-        else:
-            self.entries = {(): option}
+        self.entries: dict[Path, T] = {}  # `...` is the empty path, which every other starts with.
+        if isinstance(option, _SINGLE) or not isinstance(option, (dict, Mapping)):
+            self.default: T = option
+            return
+        self.default = default
+        for key, value in option.items():
+            self.entries[() if key is ... else as_path(key)] = value
 
     def source(self, path: Path) -> Path | None:
         """The entry that decides for `path`: `path` itself, a subtree above it, `()` for `...`, or None."""
@@ -45,16 +48,12 @@ class ByKey(Generic[T]):
         source = self.source(path) if self.entries else None
         return self.default if source is None else self.entries[source]
 
-    def unused(self) -> list[Path]:
-        """The keys and paths that have reached no leaf so far."""
-        return [path for path in self.entries if path and path not in self.used]
-
 
 def check_used(options: Iterable[ByKey[Any]], whose: str) -> None:
     """Refuse misspelt keys, once every leaf has been looked up in every option."""
-    unused = {path: None for option in options if option.entries for path in option.unused()}
+    unused = [path for option in options for path in option.entries if path and path not in option.used]
     if unused:
-        raise KeyError(f"the options name keys that are not among {whose}: {listed(map(show, unused))}")
+        raise KeyError(f"the options name keys that are not among {whose}: {listed(map(show, dict.fromkeys(unused)))}")
 
 
 def mask_path(masks: ByKey[Any], path: Path) -> Path | None:

@@ -11,6 +11,7 @@ from keyedbatch._private import require
 from keyedbatch._rules.dims import as_int
 from keyedbatch._rules.dtypes import is_inexact
 from keyedbatch._rules.indices import as_index_tensor, in_range
+from keyedbatch._rules.integers import as_integers, as_tensor, at_least, at_most, library_of, like, running_max
 
 # Given a flat tensor of row numbers, the value of each at the key `within`: a tensor of rows, or a list of items.
 Reader: TypeAlias = Callable[[Tensor], Tensor | list[Any]]
@@ -29,20 +30,21 @@ def window_rows(
     >>> rows.tolist(), good.tolist()
     ([[0, 1, 2, 2], [3, 4, 4, 4]], [[True, True, True, False], [True, True, False, False]])
     """
-    steps, centres = read_offsets(offsets), read_anchors(anchors, length).to(device).unsqueeze(-1)
-    zero = steps.index(0)
-    shifts = torch.tensor(steps, device=centres.device)
+    steps, given = read_offsets(offsets), read_anchors(anchors, length)
+    centres = as_integers(given.to(device, copy=given.is_cpu))[..., None]  # The caller's tensor must stay resizable.
+    zero, shifts = steps.index(0), like(steps, centres)
     wanted = centres + shifts
-    rows = wanted.clamp(0, length - 1)
+    rows = at_most(at_least(wanted, 0), length - 1)
     good = rows == wanted
     if within is not None:
-        good = good & _like_anchor(within(rows.reshape(-1)), rows.shape, zero).to(good.device)
+        good = good & like(_like_anchor(within(as_tensor(rows.reshape(-1))), rows.shape, zero), good)
     # A bad row gets the shift 0. Shifts ascend, so the largest so far, going outwards, is that of the last good row.
     kept = shifts * good
     if zero == 0:
-        return centres + kept.cummax(-1).values, good
-    before, after = kept.tensor_split([zero], -1)
-    return centres + torch.cat([before.flip(-1).cummin(-1).values.flip(-1), after.cummax(-1).values], -1), good
+        return as_tensor(centres + running_max(kept)), as_tensor(good)
+    library = library_of(kept)
+    before = library.flip(running_max(library.flip(-kept[..., :zero], [-1])), [-1])
+    return as_tensor(centres + library.concatenate([-before, running_max(kept[..., zero:])], -1)), as_tensor(good)
 
 
 def read_offsets(offsets: Any) -> list[int]:
@@ -80,6 +82,11 @@ def _like_anchor(values: Tensor | list[Any], shape: Sequence[int], zero: int) ->
             place % width == zero or bool(x == values[place - place % width + zero]) for place, x in enumerate(values)
         ]
         return torch.tensor(same, dtype=torch.bool, device="cpu").view(shape)
+    if values.dtype is torch.bool:
+        raise ValueError(
+            "within= names a value that differs from episode to episode, but this is a flag, which the next episode "
+            "repeats; store a number for each episode, such as done.cumsum(0) - done.long()"
+        )
     windows, dim = values.reshape(*shape, *values.shape[1:]), len(shape) - 1
     equal = torch.eq(windows, windows.narrow(dim, zero, 1))
     if is_inexact(values.dtype):  # An anchor is good even if its value, a NaN, does not equal itself.

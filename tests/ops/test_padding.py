@@ -145,7 +145,7 @@ def test_within_compares_all_features_and_an_anchor_is_always_good():
     [
         (lambda: text().padded(0.5), ValueError, "'ids'.*cannot hold"),
         (lambda: text().padded({"idz": 0}), KeyError, "'idz'"),
-        (lambda: text().padded({"ids": 0}, masks={"out": "mask"}), ValueError, "'labels'.*pad="),
+        (lambda: text().padded({"ids": 0}, masks={"out": "mask"}), ValueError, "'labels'.*a value in pad"),
         (lambda: text().padded(masks={"ids": "id"}), ValueError, "'id'.*taken"),
         (lambda: text().padded(masks="mask"), ValueError, "masks="),
         (lambda: text().padded(side="up"), ValueError, "'up'"),

@@ -13,7 +13,6 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 from keyedbatch import BatchedDict, Ragged
-from keyedbatch._ragged.masks import MANY_ELEMENTS
 from keyedbatch._ragged.runs import LONG_RUN
 
 ROWS = [[1, 2, 3], [4], [5, 6]]
@@ -224,7 +223,7 @@ def test_joining_few_and_many_operands(count):
     assert joined.tolist() == [[x + n for n in range(count) for x in row] for row in ROWS]
 
 
-@pytest.mark.parametrize("total", [MANY_ELEMENTS // 2, MANY_ELEMENTS + 2])
+@pytest.mark.parametrize("total", [6, 5000])
 @pytest.mark.parametrize("features", [(), (2,), (1, 1)])
 @pytest.mark.parametrize("dtype", [torch.long, torch.bfloat16])
 def test_padding_few_and_many_elements(total, features, dtype):
