@@ -186,6 +186,9 @@ r[:, :1]
 r[:, :, 1:]
 r.narrow(1, 0, 0)
 torch.narrow(r, 1, 0, 0)
+r.unsqueeze(-1).squeeze(-1)
+r.unbind(), r.split(2)
+r[..., None].gather(-1, r[..., None].long() * 0)
 r.flip(2)
 torch.flip(r, [2])
 torch.cat([r, r], 2)

@@ -12,6 +12,7 @@ from keyedbatch._ops.combine import cat, stack
 from keyedbatch._ops.maths import assert_close
 from keyedbatch._ragged.pad import pad
 from keyedbatch._ragged.ragged import Ragged
+from keyedbatch._rules.errors import RefusedError
 
 __version__ = "0.2.0"
 
@@ -22,6 +23,7 @@ __all__ = [
     "Constant",
     "Keyed",
     "Ragged",
+    "RefusedError",
     "assert_close",
     "cat",
     "collate",

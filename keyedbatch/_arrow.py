@@ -21,7 +21,8 @@ def from_arrow(table: Any, *, share: bool = False) -> BatchedDict:
     if not offers_arrow(table):
         raise ValueError(
             f"expected a table with Arrow's stream protocol or a datasets.Dataset, found a {type(table).__name__}; "
-            "pick one split, collect a lazy table, or pass a dict of columns to BatchedDict"
+            "read a file first, as pyarrow.parquet.read_table does, pick one split, collect a lazy table, or pass a "
+            "dict of columns to BatchedDict"
         )
     chunks = chunks_of(table)
     fields = read_chunks(chunks, share=share) if pyarrow().types.is_struct(chunks[0].type) else None

@@ -74,7 +74,7 @@ def jobs():
             batch = mapped_seen[rows].update(
                 {"action": mapped["action"][(wanted * mask).cummax(1).values], "mask": mask}
             )
-            return batch.consolidate(), [tasks[number] for number in episodes[:, 0].tolist()]
+            return {"batch": batch.consolidate(), "task": [tasks[number] for number in episodes[:, 0].tolist()]}
 
         def by_hand(rows):
             rows = np.array(rows)
@@ -86,11 +86,7 @@ def jobs():
             task = [tasks[number] for number in episodes[:, 0].tolist()]
             return {key: torch.from_numpy(array) for key, array in batch.items()} | {"task": task}
 
-        def with_tasks(rows):
-            batch, task = with_tensordict(rows)
-            return {"batch": batch, "task": task}
-
-        peer = through_a_worker(with_tasks, anchors)
+        peer = through_a_worker(with_tensordict, anchors)
         policy = torch.nn.Linear(3 * 32 * 32 + 14, HORIZON * 14)
 
         def loss(image, state, action, mask, **_):

@@ -51,7 +51,7 @@ def jobs():
     def ours(model):
         for step in steps[:STEPS]:
             buffer.append(step)
-            model(**buffer.sample(BATCH).padded(masks={"entities": "mask"}, multiple_of=MOST_ENTITIES))
+            model(**buffer.sample(BATCH).padded(masks={"entities": "mask"}, length=MOST_ENTITIES))
 
     shapes = {key: {"shape": column.shape[1:] or 1, "dtype": column.dtype} for key, column in columns.items()}
     in_cpp, in_torch = cpprb.ReplayBuffer(CAPACITY, shapes), ReplayBuffer(storage=LazyTensorStorage(CAPACITY))

@@ -1,9 +1,7 @@
 """Describe the rows that come first, as `collate` reads them. A `Ragged` leaf is described anew until it has values."""
 
-import contextlib
 import copy
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,9 +11,9 @@ from torch import Tensor
 from keyedbatch._buffer.layout import Dense, Description, Layout, Uneven, dtype_name
 from keyedbatch._buffer.settings import Settings
 from keyedbatch._buffer.values import fields_in, leaf_values, object_column, ragged_column, storable
-from keyedbatch._collate.api import collate
 from keyedbatch._collate.leaves import make_leaf
-from keyedbatch._collate.options import Options
+from keyedbatch._collate.options import Options, Remedies
+from keyedbatch._collate.samples import Collation
 from keyedbatch._columns.column import Column
 from keyedbatch._constant import Constant
 from keyedbatch._core.node import Node
@@ -36,24 +34,11 @@ from keyedbatch._rules.keys import Path
 # A tensor of more bytes than this for a row has its own table, since a record's fields are copied twice when read.
 RECORD_FIELD_BYTES = 512
 
-# The errors of `collate` suggest options that a Buffer lacks.
-_REMEDIES = {
-    "in pad= or ragged=": "in ragged= when the Buffer is made",
-    ", or name it in defaults=": "",
-    ", or to fill in for None, use defaults=": "",
-    " fill in for None with defaults=,": "",
-}
-
-
-@contextlib.contextmanager
-def _own_remedies() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, KeyError) as error:
-        if len(error.args) == 1 and isinstance(error.args[0], str):
-            for theirs, ours in _REMEDIES.items():
-                error.args = (error.args[0].replace(theirs, ours),)
-        raise
+_REMEDIES = Remedies(
+    uneven="name this key in ragged= when the Buffer is made",
+    missing="give it to every sample",
+    objects="to keep Python objects, map the key to object in dtypes=",
+)
 
 
 def layout_of_rows(rows: list[Any], settings: Settings) -> tuple[Layout, Any]:
@@ -62,8 +47,9 @@ def layout_of_rows(rows: list[Any], settings: Settings) -> tuple[Layout, Any]:
         if not (is_record(row) or is_labelled_row(row)):
             raise ValueError(f"a row is a mapping of keys to values, found {describe(row)}; give it a key")
     samples = [fields_in(row, is_row=True) if isinstance(row, tuple) else row for row in rows]
-    with _own_remedies():
-        batch = collate(samples, ragged=settings.ragged, dtypes=settings.dtypes)
+    options = _options(settings)
+    batch = Collation(options).samples(samples)
+    options.check_used()
     layout, columns = layout_of_columns(batch, settings)
     # An empty list shows no kind of item, and as a tensor it could never hold any. A column can hold any list later.
     firsts = zip(layout.leaves, leaf_values(layout.root, rows[0], is_row=True))
@@ -76,8 +62,7 @@ def layout_of_rows(rows: list[Any], settings: Settings) -> tuple[Layout, Any]:
 def layout_of_columns(record: Any, settings: Settings) -> tuple[Layout, Any]:
     """The layout of a container or a mapping of columns, and those columns as they were read."""
     options = _options(settings)
-    with _own_remedies():
-        description, columns = _describe_branch(record, (), (), options)
+    description, columns = _describe_branch(record, (), (), options)
     options.check_used()
     layout = Layout(description)
     if not layout.leaves:
@@ -91,12 +76,14 @@ def _options(settings: Settings) -> Options:
         masks=None,
         ragged=settings.ragged,
         side="right",
+        length=None,
         multiple_of=None,
         dtypes=settings.dtypes,
         defaults=None,
         batch_dims=1,
         ragged_dims=1,
         max_elements=MAX_ELEMENTS,
+        remedies=_REMEDIES,
     )
 
 

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from keyedbatch._files.objects import as_json
 from keyedbatch._packing.buffers import Bytes
+from keyedbatch._rules.errors import type_name
 
 # Text that holds a NUL is stored as JSON, so a NUL among texts is always a tag, and many can be split in one call.
 TEXT, BYTES, JSON = b"\0", b"\1", b"\2"
@@ -23,6 +25,11 @@ def encode(item: Any) -> bytes:
     is_number = isinstance(item, np.generic) and item.dtype.kind in "biufc"
     if is_number or (isinstance(item, np.ndarray) and item.dtype.kind in "OUT"):
         item = item.tolist()
+    elif isinstance(item, (np.ndarray, Tensor)):
+        raise ValueError(
+            f"this key is stored as JSON, which cannot hold a {type_name(item)}; pass tolist(), or if the first row "
+            "had an empty list here, name the key in ragged= when the Buffer is made"
+        )
     return JSON + as_json(item)
 
 

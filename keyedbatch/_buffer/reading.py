@@ -59,7 +59,8 @@ def _container(branch: Branch, tensors: dict[str, Tensor], store: Store, places:
     cls = Node._plain if branch.class_name is None else _class_of(branch)
     names = branch.names and moved_level_names(branch.names, 1, len(shape))
     names = names if names and any(names) else None
-    return make(cls, entries, ndim=len(size), size=None if has_shape else size, names=names, depth=len(branch.path))
+    stored_size = None if has_shape else size
+    return make(cls, entries, ndim=len(size), size=stored_size, names=names, depth=len(branch.path), is_copy=True)
 
 
 def _class_of(branch: Branch) -> type[Node]:

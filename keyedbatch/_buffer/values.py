@@ -77,12 +77,17 @@ def _as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
     value = read_item(value)
     if isinstance(value, np.ndarray) and value.dtype == object:  # This is how pandas holds a column of lists.
         value = value.tolist()
-    if isinstance(value, NUMBERS):
+    if not isinstance(value, NUMBERS):
+        value = Nest(value).dense(dtype, _UNEVEN) if isinstance(value, SEQUENCES) else as_leaf(value)
+        if not isinstance(value, Tensor):
+            raise ValueError(f"expected numbers, as in the Buffer's first row; found {describe(value)}")
+        value = storable(value)
+    try:
+        if isinstance(value, Tensor):
+            return cast(value, dtype)
         return torch.tensor(fill_value(value, dtype), dtype=dtype, device="cpu")
-    value = Nest(value).dense(dtype, _UNEVEN) if isinstance(value, SEQUENCES) else as_leaf(value)
-    if not isinstance(value, Tensor):
-        raise ValueError(f"expected numbers, as in the Buffer's first row; found {describe(value)}")
-    return cast(storable(value), dtype)
+    except ValueError as error:
+        raise ValueError(f"{error}. A Buffer's dtypes are those of its first row, unless dtypes= gives them") from None
 
 
 def dense_item(leaf: Dense, value: Any) -> Tensor:

@@ -24,6 +24,7 @@ def collate(
     masks: Mapping[Any, Key] | None = None,
     ragged: Iterable[Key | EllipsisType] = (),
     side: Side | Mapping[Any, Side] = "right",
+    length: Lengths | Mapping[Any, Lengths] = None,
     multiple_of: Lengths | Mapping[Any, Lengths] = None,
     dtypes: Mapping[Any, Any] | None = None,
     defaults: Mapping[Any, Any] | None = None,
@@ -41,6 +42,7 @@ def collate(
         masks: For padded keys, the new key for a mask that is True at real data.
         ragged: The keys to keep unpadded, as `Ragged`.
         side: Where the padding goes, for all padded keys or by key.
+        length: The size to pad to, for all padded keys or by key. As in `kb.pad`, it never truncates.
         multiple_of: As in `kb.pad`, for all padded keys or by key.
         dtypes: The dtypes of some keys, masks included. `object` keeps a key's values as they are, in a column.
         defaults: Values for the samples that lack a key, or hold `None` under it.
@@ -68,6 +70,7 @@ def collate(
         masks=masks,
         ragged=ragged,
         side=side,
+        length=length,
         multiple_of=multiple_of,
         dtypes=dtypes,
         defaults=defaults,

@@ -85,7 +85,7 @@ def with_batch_dims(node: Node, options: Options) -> Node:
 
 
 def _size(node: Node, leaves: dict[Path, Any], ndim: int) -> Shape:
-    """Tensors decide, since `multiple_of` may have made them longer than any sample."""
+    """Tensors decide, since `length` or `multiple_of` may have made them longer than any sample."""
     for leaf in leaves.values():
         if isinstance(leaf, Tensor) and leaf.ndim >= ndim:
             return leaf.shape[:ndim]

@@ -17,7 +17,6 @@ from keyedbatch._rules.errors import different_keys, locate
 from keyedbatch._rules.keys import Path, as_path
 
 _MISSING = object()
-_REMEDY = "give it to every sample, or name it in defaults="
 
 
 def groups_of(records: Sequence[Any], path: Path, options: Options) -> dict[Any, list[Any]]:
@@ -36,7 +35,7 @@ def groups_of(records: Sequence[Any], path: Path, options: Options) -> dict[Any,
         except KeyError:
             pass
     number = [dict.keys(record) == set(keys) for record in records].index(False)
-    raise different_keys(keys, records[number], f"sample {number}, unlike sample 0", remedy=_REMEDY)
+    raise different_keys(keys, records[number], f"sample {number}, unlike sample 0", remedy=options.remedies.missing)
 
 
 def _with_defaults(records: Sequence[Any], path: Path, options: Options) -> dict[Any, list[Any]]:
@@ -53,7 +52,9 @@ def _with_defaults(records: Sequence[Any], path: Path, options: Options) -> dict
         default = _default(group, inner, options)
         lacking = [value is _MISSING for value in group]
         if default is _MISSING and any(lacking):
-            raise locate(KeyError(f"missing from sample {lacking.index(True)}; {_REMEDY}"), *as_path(key))
+            raise locate(
+                KeyError(f"missing from sample {lacking.index(True)}; {options.remedies.missing}"), *as_path(key)
+            )
         is_filled = default is not _MISSING
         groups[key] = [default if is_filled and _is_absent(value, default) else value for value in group]
     return groups

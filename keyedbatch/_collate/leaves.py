@@ -62,12 +62,11 @@ def make_leaf(
         return _numbers(group, kinds, path, rule, options, with_mask=with_mask)
     except NotNumbersError as error:
         check_nesting(group)
-        _check_no_records(group, kinds)
+        _check_no_records(group, kinds, options)
         if rule.is_named:
             raise ValueError(str(error)) from None
         if _has_numbers(group):
-            remedy = "to keep Python objects, map the key to object in dtypes=, or to fill in for None, use defaults="
-            raise ValueError(f"{error}; {remedy}") from None
+            raise ValueError(f"{error}; {options.remedies.objects}") from None
     if kinds == {type(None)}:
         return None, None
     return as_column(group if kinds <= ATOMS else [_as_item(value) for value in group]), None
@@ -91,7 +90,7 @@ def _numbers(
             nest,
             rule.pad,
             side=rule.side,
-            length=None,
+            length=rule.length,
             multiple_of=rule.multiple_of,
             dtype=rule.dtype,
             with_mask=with_mask,
@@ -103,16 +102,16 @@ def _numbers(
 
 def _how_to_pad(path: Path, options: Options) -> str:
     given = f" (the options name {listed(map(show, dict.fromkeys(options.named)))})" if options.named else ""
-    return f"name this key in pad= or ragged={given}" if path else "pass pad=True"
+    return f"{options.remedies.uneven}{given}" if path else "pass pad=True"
 
 
-def _check_no_records(group: Sequence[Any], kinds: set[type]) -> None:
+def _check_no_records(group: Sequence[Any], kinds: set[type], options: Options) -> None:
     records = [is_record(value) for value in group] if not kinds <= ATOMS else []
     if any(records) and not all(records):
         other = records.index(False)
         raise ValueError(
             f"sample {records.index(True)} has fields here, but sample {other} has {group[other]!r:.60}; drop that "
-            "sample, fill in for None with defaults=, or map the key to object in dtypes="
+            f"sample, or {options.remedies.objects}"
         ) from None
 
 

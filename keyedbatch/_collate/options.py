@@ -23,10 +23,22 @@ class Rule(NamedTuple):
     ragged: bool
     dtype: Any
     side: Side
+    length: Lengths
     multiple_of: Lengths
     ragged_dims: int
     # A subtree or `...` reaches leaves of every kind. One that is named itself must be of the kind that is asked for.
     is_named: bool
+
+
+class Remedies(NamedTuple):
+    """The parts of errors that name options, of which a `Buffer` has fewer than `collate`."""
+
+    uneven: str = "name this key in pad= or ragged="
+    missing: str = "give it to every sample, or name it in defaults="
+    objects: str = "to fill in for None, use defaults=, or to keep Python objects, map the key to object in dtypes="
+
+
+_OF_COLLATE = Remedies()
 
 
 class Options:
@@ -37,31 +49,35 @@ class Options:
         masks: Mapping[Any, Key] | None,
         ragged: Iterable[Key | EllipsisType],
         side: Side | Mapping[Any, Side],
+        length: Lengths | Mapping[Any, Lengths],
         multiple_of: Lengths | Mapping[Any, Lengths],
         dtypes: Mapping[Any, Any] | None,
         defaults: Mapping[Any, Any] | None,
         batch_dims: int,
         ragged_dims: int | Mapping[Any, int],
         max_elements: int,
+        remedies: Remedies = _OF_COLLATE,
     ) -> None:
         if batch_dims < 1:
             raise ValueError(f"batch_dims counts the dimension of the samples, so it is at least 1; found {batch_dims}")
         if isinstance(ragged, (bool, EllipsisType)):
             raise ValueError("ragged= lists keys, or is [...] for all that hold sequences")
-        self.batch_dims, self.max_elements = batch_dims, max_elements
+        self.batch_dims, self.max_elements, self.remedies = batch_dims, max_elements, remedies
         self.pad: ByKey[complex | None] = _mapping({...: 0} if pad is True else pad, _PAD_USAGE)
         self.ragged = ByKey(dict.fromkeys([ragged] if isinstance(ragged, str) else ragged), None) if ragged else _UNSET
         self.masks = _mapping(masks, "masks= maps padded keys to new keys, as in {'ids': 'mask'}")
         self.dtypes = _mapping(dtypes, "dtypes= maps keys to dtypes, as in {'time': torch.float64} or {...: dtype}")
         self.defaults = _mapping(defaults, "defaults= maps keys to values, as in {'weight': 1.0}")
         self.side: ByKey[Side] = _RIGHT if side == "right" else ByKey(side, "right")
+        self.length: ByKey[Lengths] = _UNSET if length is None else ByKey(length, None)
         self.multiple_of: ByKey[Lengths] = _UNSET if multiple_of is None else ByKey(multiple_of, None)
         self.ragged_dims = _ONE if ragged_dims == 1 else ByKey(ragged_dims, 1)
         for choice in (self.side.default, *self.side.entries.values()):
             check_side(choice)
         for path, value in list(self.defaults.entries.items()):
             self._spell_out(path, value)
-        self._by_leaf = self.pad, self.ragged, self.masks, self.dtypes, self.side, self.multiple_of, self.ragged_dims
+        shapes = self.side, self.length, self.multiple_of, self.ragged_dims
+        self._by_leaf = self.pad, self.ragged, self.masks, self.dtypes, *shapes
         self.named = [path for option in self._by_leaf for path in option.entries if path]
         self._named_tops = {path[0] for path in self.named}
         self._for_others: Rule | None = None
@@ -96,6 +112,7 @@ class Options:
             ragged,
             self.dtypes.get(path),
             self.side.get(path),
+            self.length.get(path),
             self.multiple_of.get(path),
             self.ragged_dims.get(path),
             is_named,

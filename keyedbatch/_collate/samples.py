@@ -154,7 +154,7 @@ class Collation:
             if all(map(is_record, group)):
                 return self._child(group, path, parent)
             if kinds == {tuple} and holds_arrays(group) and self.options.takes_fields(path):
-                _check_lengths(group, "to read tuples as sequences, name this key in pad= or ragged=")
+                _check_lengths(group, f"to read tuples as sequences, {self.options.remedies.uneven}")
                 return self._node([numbered(value) for value in group], path)
         return self._leaf(group, kinds, path, rule)
 

@@ -145,7 +145,7 @@ def map_rows(
         size = size_after(fn, stand_in(size, device))
     if names is not None:
         names = moved_names(names, origin, shift)
-    result = make(node, entries, ndim=node._ndim + shift, size=size, names=names, depth=depth)
+    result = make(node, entries, ndim=node._ndim + shift, size=size, names=names, depth=depth, is_copy=not views)
     if views and mover is not None:
         _attach_links(result)
     if node._links is not None and views:

@@ -12,6 +12,7 @@ from keyedbatch._core.structure import copy_nodes, put, remove
 from keyedbatch._core.values import as_leaf
 from keyedbatch._reading.records import own_size
 from keyedbatch._rules.dims import Names, Shape, as_names, merge_names
+from keyedbatch._rules.dtypes import is_blank
 from keyedbatch._rules.errors import MAX_DEPTH, locate, too_deep
 from keyedbatch._rules.keys import Path, as_path
 
@@ -87,7 +88,9 @@ class Entry:
             return self.fill(dict.__new__(self.target._plain._classes[len(size)]), value, size, names, depth + 1)
         if isinstance(value, Node):
             return self._admit_node(value, size, names, depth + 1)
-        value = as_leaf(value)
+        given, value = value, as_leaf(value)
+        if type(given) is list and is_blank(value) and value.ndim < len(size):
+            value = given  # Empty lists show fewer dimensions than a tensor needs, but they suit a column.
         if not isinstance(value, dict):
             return fit_leaf(value, size)
         own = own_size(value)

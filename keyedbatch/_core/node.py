@@ -28,13 +28,14 @@ class Node(dict[str, Any]):
     operations never compute them, and a compiler sees them as the symbols they are.
     """
 
-    __slots__ = ("__weakref__", "_depth", "_file", "_links", "_names", "_ndim", "_shaped_key", "_size")
+    __slots__ = ("__weakref__", "_depth", "_file", "_is_copy", "_links", "_names", "_ndim", "_shaped_key", "_size")
     _ndim: int
     _size: Shape | None  # The batch size, if no value has a shape to read it from.
     _names: Names
     _depth: int  # How many containers lie above. A container has at most one parent, so that trees stay trees.
     _links: dict[str, Link] | None  # In a view of a single row: the keys that came from a column or a `Ragged`.
     _file: str | None  # The writable file that this very container stands for. Its keys are then fixed.
+    _is_copy: bool  # Whether it was made as a copy of some rows, which a write to it never reaches.
     _shaped_key: str  # Set only to spare `batch_size` a long search: a key whose value had a shape.
 
     # DDP, accelerate and others rebuild a dict as `type(b)(pairs)`. So each number of batch dimensions from 2 up
@@ -112,7 +113,9 @@ class Node(dict[str, Any]):
 SHAPED = (Tensor, Node, Ragged)
 
 
-def make(like: N | type[N], entries: Any, *, ndim: int, size: Shape | None, names: Names, depth: int) -> N:
+def make(
+    like: N | type[N], entries: Any, *, ndim: int, size: Shape | None, names: Names, depth: int, is_copy: bool = False
+) -> N:
     """A container of the same class as `like`, from values that are known to fit."""
     node: N
     if is_dynamo_compiling():  # It cannot follow a change of class.
@@ -123,6 +126,7 @@ def make(like: N | type[N], entries: Any, *, ndim: int, size: Shape | None, name
     node = like._blank(entries)
     node._ndim, node._size, node._names = ndim, size, names
     node._depth, node._links, node._file = depth, None, None
+    node._is_copy = is_copy
     node.__class__ = like._classes[ndim]
     return node
 
@@ -139,6 +143,7 @@ def set_state(node: Node, *, ndim: int, size: Shape | None, names: Names, depth:
         _CLASS.__set__(node, cls._blank)
     node._ndim, node._size, node._names = ndim, size, names
     node._depth, node._links, node._file = depth, None, None
+    node._is_copy = False
     if not traced:
         node.__class__ = cls
 

@@ -132,7 +132,9 @@ def leading_shapes(entries: dict[Any, Any], ndim: int, open_all: bool = False) -
             elif size or leading_shapes(value, ndim, open_all):  # Constants alone fit any batch size.
                 shapes.append(size[:ndim])
         elif isinstance(value, (*SEQUENCES, *NUMBERS)):
-            shapes.append(_list_shape(value, ndim))
+            shape = _list_shape(value, ndim)
+            if len(shape) == ndim or 0 not in shape:  # An empty list cannot show the dimensions inside it.
+                shapes.append(shape)
     return shapes
 
 

@@ -111,7 +111,7 @@ class Access(Construct):
                 self._name_dims(value)
             elif name[0] == "_" or not self._is_key_attribute(name, value):
                 object.__setattr__(self, name, value)
-            elif dict.__getitem__(self, name) is not value:
+            elif dict.__getitem__(self, name) is not value or (not is_dynamo_compiling() and self._is_copy):
                 may_be_lost = not is_dynamo_compiling() and sys.getrefcount(self) <= temporaries.IN_ATTRIBUTE
                 if may_be_lost and temporaries.is_lost(self, statement="STORE_ATTR"):
                     raise temporaries.lost_key(name)

@@ -13,7 +13,7 @@ from keyedbatch._core.node import Node, leaves_of
 from keyedbatch._core.pairs import JoinFn, describe, zip_rows
 from keyedbatch._private import is_eager
 from keyedbatch._ragged.ragged import Ragged
-from keyedbatch._rules.dims import Dim, as_int
+from keyedbatch._rules.dims import Dim, as_int, split_sizes
 from keyedbatch._writes.rows import LARGE_BYTES, RowPlan, check_out
 
 Joinable = TypeVar("Joinable", bound=Node | Ragged)
@@ -120,20 +120,7 @@ class Combine(Node):
         [[0, 1], [2, 3], [4]]
         """
         position = self._dim(dim)
-        rows = self.batch_size[position]
-        if getattr(split_size, "ndim", 0):
-            split_size = split_size.tolist()  # type: ignore[union-attr]
-        if isinstance(split_size, (list, tuple)):
-            sizes = [as_int(size) for size in split_size]
-            if sum(sizes) != rows or any([size < 0 for size in sizes]):
-                raise ValueError(f"split sizes must be non-negative and sum to {rows}, found {sizes}")
-            return self._cut(sizes, position)
-        step = as_int(split_size)
-        if step < 0 or (step == 0 and rows != 0):
-            raise ValueError(f"split_size must be positive, found {step}")
-        if rows == 0:
-            return self._cut([0], position)
-        return self._cut([step] * (rows // step) + ([rows % step] if rows % step else []), position)
+        return self._cut(split_sizes(split_size, self.batch_size[position]), position)
 
     def chunk(self, chunks: int, dim: Dim = 0) -> tuple[Self, ...]:
         """At most `chunks` views of equal size along `dim`, the last possibly smaller."""

@@ -155,11 +155,11 @@ class Index(Access):
             write_rows(self, index, value)
         elif kind is str or is_key(index):
             may_be_lost = not is_dynamo_compiling() and sys.getrefcount(self) <= temporaries.IN_ITEM
-            # `b[0]["x"] += 1` changes the leaf in place, and then assigns that same leaf.
+            # `b[0]["x"] += 1` changes the leaf in place, and then assigns that same leaf. Only a view passes it on.
             if (
                 may_be_lost
                 and temporaries.is_lost(self, statement="STORE_SUBSCR")
-                and self.get(index, self) is not value
+                and (self._is_copy or self.get(index, self) is not value)
             ):
                 raise temporaries.lost_key(index)
             self._set(index, value)

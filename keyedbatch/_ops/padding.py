@@ -26,6 +26,7 @@ from keyedbatch._ragged.pad import Lengths
 from keyedbatch._ragged.ragged import Ragged
 from keyedbatch._ragged.runs import put_values, take_values
 from keyedbatch._rules.by_key import ByKey, check_used, mask_path
+from keyedbatch._rules.dims import as_int
 from keyedbatch._rules.errors import locate
 from keyedbatch._rules.indices import as_lengths, row_numbers
 from keyedbatch._rules.integers import as_integers
@@ -43,6 +44,7 @@ class Padding(Index, Cast):
         *,
         masks: Mapping[Any, Key] | None = None,
         side: Side | Mapping[Any, Side] = "right",
+        length: Lengths | Mapping[Any, Lengths] = None,
         multiple_of: Lengths | Mapping[Any, Lengths] = None,
         max_elements: int = MAX_ELEMENTS,
     ) -> Self:
@@ -53,6 +55,7 @@ class Padding(Index, Cast):
                 the other keys. A leaf that the mapping does not reach stays a `Ragged`. As in `collate`, True is 0.
             masks: For padded keys, the new key or path for a mask that is True at real data.
             side: Where the padding goes, for all keys or as a mapping by key.
+            length: The size to pad to, for all keys or as a mapping by key. It never truncates.
             multiple_of: As in `Ragged.padded`, for all keys or as a mapping by key.
             max_elements: Refuse a larger padded leaf.
 
@@ -64,6 +67,7 @@ class Padding(Index, Cast):
             raise ValueError(f"masks= maps padded keys to new keys, as in {{'ids': 'mask'}}; found {masks!r}")
         values: ByKey[complex | None] = ByKey(0 if pad is True else pad, None)
         sides: ByKey[Side] = ByKey(side, "right")
+        lengths: ByKey[Lengths] = ByKey(length, None)
         multiples: ByKey[Lengths] = ByKey(multiple_of, None)
         mask_keys: ByKey[Any] = ByKey(masks or {}, None)
         result, made = copy_nodes(self), []
@@ -74,13 +78,15 @@ class Padding(Index, Cast):
                     if mask_at is not None:
                         raise ValueError("a mask needs a padded key; give this key a value in pad, as in {...: 0}")
                     continue
-                layout = layout_of(flat, side=sides.get(path), multiple_of=multiples.get(path))
+                layout = layout_of(
+                    flat, side=sides.get(path), length=lengths.get(path), multiple_of=multiples.get(path)
+                )
                 dict.__setitem__(node, path[-1], layout.scatter(flat.values, value, max_elements=max_elements))
             except Exception as error:
                 raise locate(error, *path) from error.__cause__
             if mask_at is not None:
                 made.append((node, path, mask_at, layout.mask()))
-        check_used([values, sides, multiples, mask_keys], "the Ragged leaves that are padded")
+        check_used([values, sides, lengths, multiples, mask_keys], "the Ragged leaves that are padded")
         for node, source, path, mask in made:
             if find(result, path) is not None:
                 raise locate(ValueError("this key is taken; choose another for the mask"), *path)
@@ -90,11 +96,11 @@ class Padding(Index, Cast):
                 result._set(path, mask)
         return result
 
-    def pad_runs(self, lengths: Sequence[int] | Tensor) -> tuple[Self, Tensor]:
+    def pad_runs(self, lengths: Sequence[int] | Tensor, *, length: int | None = None) -> tuple[Self, Tensor]:
         """Cut the first dimension into runs of these lengths, such as episodes, and pad each to the longest.
 
         Tensors are padded with zeros, columns with None, and `Ragged` leaves with empty rows. The mask has shape
-        `(runs, longest)`, and `padded[mask] == self`.
+        `(runs, longest)`, and `padded[mask] == self`. With `length`, which no run may exceed, they are padded to that.
 
         >>> padded, mask = BatchedDict(x=[1, 2, 3], id=["a", "b", "c"]).pad_runs([2, 1])
         >>> padded["x"].tolist(), padded["id"], mask.tolist()
@@ -102,7 +108,7 @@ class Padding(Index, Cast):
         """
         rows, *rest = self.batch_size[self._dim(0) :]
         counts = _run_lengths(lengths, rows)
-        layout = Layout([as_integers(counts)], "right", [longest(counts)])
+        layout = Layout([as_integers(counts)], "right", [longest(counts) if length is None else _width(counts, length)])
         places, device = Copies([layout.places(1, rows)]), first_device(self) or counts.device
 
         def spread(pair: Sequence[Tensor]) -> Tensor:
@@ -178,6 +184,14 @@ def _run_lengths(lengths: Any, rows: int) -> Tensor:
     found = "" if torch.compiler.is_compiling() else f", {rows}"
     require((counts.sum() == rows) & (counts >= 0).all(), f"{message}{found}; count an unfinished last run too")
     return counts
+
+
+def _width(counts: Tensor, length: int) -> int:
+    width = as_int(length)
+    if width < 0:
+        raise ValueError(f"length= must not be negative, found {length}; leave it out to pad to the longest")
+    require((counts <= width).all(), "length= is below the longest run; cut the long ones into several")
+    return width
 
 
 def _coordinates(rows: Tensor, size: Sequence[int]) -> tuple[Tensor, ...]:

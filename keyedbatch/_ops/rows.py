@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from functools import partial
-from typing import Any, Generic, SupportsIndex, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeVar, overload
 
 import numpy as np
 import torch
@@ -60,12 +60,20 @@ class Fetched(MutableSequence[B], Generic[B]):
     def __init__(self, batch: B, indices: Sequence[int]) -> None:
         self.batch, self.indices = batch, indices
         self._samples: list[Any] | None = None
+        self._first: B | None = None  # Torch looks at the first sample, which alone is no reason to list them all.
         self._rows: dict[int, tuple[B, int, list[Any]]] = {}  # Each row that was read, its index and its leaves, by id.
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Collators, such as those of transformers, check for the list that they usually get."""
         return list
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(
+                f"a collate_fn gets a list of rows, which has no attribute {name!r}; kb.collate(rows) makes the batch"
+            )
 
     def _read(self, index: int) -> B:
         row = self.batch[index]
@@ -77,6 +85,8 @@ class Fetched(MutableSequence[B], Generic[B]):
         if self._samples is None:
             are_ints = set(map(type, self.indices)) <= {int}
             self._samples = list(map(_Unread, self.indices if are_ints else map(as_int, self.indices)))
+            if self._first is not None:
+                self._samples[0] = self._first
         for place in range(len(self._samples))[needed]:
             if type(self._samples[place]) is _Unread:
                 self._samples[place] = self._read(int(self._samples[place]))
@@ -91,6 +101,10 @@ class Fetched(MutableSequence[B], Generic[B]):
             part._samples, part._rows = self._list(index)[index], self._rows
             return part
         place = range(len(self))[index]
+        if place == 0 and self._samples is None:
+            if self._first is None:
+                self._first = self._read(as_int(self.indices[0]))
+            return self._first
         return self._list(slice(place, place + 1))[place]
 
     def __setitem__(self, index: Any, sample: Any) -> None:
@@ -141,6 +155,8 @@ class Fetched(MutableSequence[B], Generic[B]):
     def whole(self) -> B | None:
         """The samples as one batch, unless some are no longer rows of the container."""
         indices: Any = self.indices
+        if self._samples is None and self._first is not None and self._index_of(self._first) is None:
+            return None
         if self._samples is not None:
             indices = [int(sample) if type(sample) is _Unread else self._index_of(sample) for sample in self._samples]
             if None in indices:

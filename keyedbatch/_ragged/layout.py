@@ -20,28 +20,23 @@ from keyedbatch._rules.integers import Flags, Integers, as_integers, as_tensor
 def layout_of(flat: Flat, *, side: Side, length: Lengths = None, multiple_of: Lengths = None) -> "Layout":
     """A level whose `length` is given gets a size that does not depend on the data."""
     check_side(side)
-    count, levels = len(flat.levels), [as_integers(level) for level in flat.levels]
-    if length is not None:
-        widths = _given_widths(flat, length)
-    elif levels[0].ndim or count > 1:
-        widths = [longest(level) for level in levels]
-    else:
-        widths = [flat.values.shape[0]]
-    return Layout(levels, side, widths if multiple_of is None else grow(widths, count, 0, None, multiple_of))
-
-
-def _given_widths(flat: Flat, length: Lengths) -> list[int]:
-    for given in length if isinstance(length, Sequence) else [length]:
-        if given is not None and as_int(given) < 0:
-            raise ValueError(f"length= must not be negative, found {length}; leave it out to pad to the longest")
-    widths = grow([-1] * len(flat.levels), len(flat.levels), 0, length, None)
-    for depth, level in enumerate(flat.levels):
+    levels = [as_integers(level) for level in flat.levels]
+    widths = [-1] * len(levels) if length is None else _given_widths(length, len(levels))
+    for depth, level in enumerate(levels):
         if widths[depth] < 0:
-            widths[depth] = longest(level)
+            widths[depth] = longest(level) if level.ndim or len(levels) > 1 else flat.values.shape[0]
         else:
             cause, remedy = "length= is below the longest", "truncate first, as r[:, :n] does"
             flat.check_runs(depth, level <= widths[depth], error=ValueError, cause=cause, remedy=remedy)
-    return widths
+    return Layout(levels, side, widths if multiple_of is None else grow(widths, len(levels), 0, None, multiple_of))
+
+
+def _given_widths(length: Lengths, count: int) -> list[int]:
+    """A width for each level, which is -1 where `length` gives none."""
+    for given in length if isinstance(length, Sequence) else [length]:
+        if given is not None and as_int(given) < 0:
+            raise ValueError(f"length= must not be negative, found {length}; leave it out to pad to the longest")
+    return grow([-1] * count, count, 0, length, None)
 
 
 class Layout:

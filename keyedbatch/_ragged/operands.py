@@ -21,10 +21,13 @@ def paired(lead: Flat, operand: Any) -> Any:
         return operand
     rows, batch_dims = widen(operand, lead.rank, 0), lead.batch_dims
     if not is_per_row(lead, rows, len(lead.levels)):
-        shape = (*lead.batch_size, *[1] * (lead.rank - batch_dims))
+        features = tuple(lead.values.shape[1:])
+        per_row = (*lead.batch_size, *[1] * len(lead.levels))
+        vector = f", and for a vector {(*per_row, *features)}" if features else ""
         raise ValueError(
             f"a tensor of shape {tuple(operand.shape)} does not broadcast against a Ragged {lead.describe()}. For a "
-            f"number per row give it shape {shape}; for one per value, use with_values() or with_padded()"
+            f"number per row give it shape {(*per_row, *[1] * len(features))}{vector}; for one per value, use "
+            "with_values() or with_padded()"
         )
     return lead.per_value(rows.squeeze(tuple(range(batch_dims, lead.ndim))))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ from keyedbatch._rules.indices import as_lengths
 _JOINS = {"cat": "cat", "concat": "cat", "concatenate": "cat", "stack": "stack"}
 _SAME_NAME = """
     narrow flip masked_fill detach cumsum softmax log_softmax sum mean amax amin argmax argmin any all logsumexp
+    unsqueeze squeeze unbind split gather
 """
 _METHODS = dict.fromkeys(_SAME_NAME.split())
 _ON_VALUES = ("clone", "masked_fill", "__and__", "__or__", "__xor__", "__rand__", "__ror__", "__rxor__")
@@ -130,6 +131,12 @@ class Ragged(Maths, Casts, IntegerCasts, Nestable, Shapes, Reductions, Folding):
     def __repr__(self) -> str:
         return f"Ragged({self._describe()}, {str(self.dtype).removeprefix('torch.')}, {self.device})"
 
+    if not TYPE_CHECKING:  # Hidden, so that type checkers reject a misspelt method.
+
+        def __getattr__(self, name: str) -> Any:
+            is_of_tensors = not name.startswith("_") and hasattr(Tensor, name)
+            raise AttributeError(f"a Ragged has no attribute {name!r}{f'; {_instead(name)}' if is_of_tensors else ''}")
+
     def _describe(self) -> str:
         flat = self._flat
         return f"{flat.describe()}, {flat.values.shape[0]} values"
@@ -192,12 +199,16 @@ class Ragged(Maths, Casts, IntegerCasts, Nestable, Shapes, Reductions, Folding):
         operands = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Ragged)]
         if name in _ON_VALUES or (name == "where" and len(args) + len(kwargs) > 1):
             return operands[0]._pointwise(func, args, kwargs)
-        if name in ("max", "min"):
-            raise TypeError(
-                f"{name} does not take a Ragged; use a{name}() for the values, arg{name}() for their positions, or "
-                f"{name}imum() for two operands"
-            )
-        raise TypeError(f"{name} does not take a Ragged; run it on values and use with_values()")
+        raise TypeError(f"{name} does not take a Ragged; {_instead(name)}")
+
+
+def _instead(name: str) -> str:
+    """What to use for something that only tensors have."""
+    if name in ("max", "min"):
+        return f"use a{name}() for the values, arg{name}() for their positions, or {name}imum() for two operands"
+    if name in ("shape", "size", "numel"):
+        return "its rows differ in size, so use batch_size, lengths and values.shape"
+    return "run it on values and use with_values(), or on padded()"
 
 
 def values_of(leaf: Tensor | Ragged) -> Tensor:

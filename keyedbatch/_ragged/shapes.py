@@ -1,5 +1,6 @@
 """The methods of a `Ragged` that cut, join and number its items along any dim."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +12,13 @@ from keyedbatch._ragged import joins
 from keyedbatch._ragged.cuts import flipped, narrowed
 from keyedbatch._ragged.flat import Flat
 from keyedbatch._ragged.levels import runs_of
+from keyedbatch._ragged.operands import paired
 from keyedbatch._ragged.rows import Rows
 from keyedbatch._ragged.runs import steps_in
 from keyedbatch._ragged.storage import Storage
-from keyedbatch._rules.dims import Dim, Dims, as_int, spread
+from keyedbatch._rules.dims import Dim, Dims, as_int, split_sizes, spread
 from keyedbatch._rules.dtypes import take_any_dtype
+from keyedbatch._rules.errors import type_name
 from keyedbatch._rules.indices import row_numbers
 from keyedbatch._sharing import locked
 
@@ -68,12 +71,11 @@ class Shapes(Rows):
             return self._of(narrowed(flat, position - flat.batch_dims, start, length))
         if getattr(start, "ndim", 0) or getattr(length, "ndim", 0):
             raise ValueError(f"dim {position} of a Ragged {flat.describe()} is not ragged, so it takes integers only")
-        size = (*flat.batch_size, *[0] * len(flat.levels), *flat.values.shape[1:])[position]
-        first, count = as_int(start), as_int(length)
+        size, first, count = self._size_of(position), as_int(start), as_int(length)
         first = first + size if first < 0 else first
         if first < 0 or count < 0 or first + count > size:
             raise IndexError(f"start {start} and length {length} are out of range for dim {position}, of size {size}")
-        return self[(*[slice(None)] * position, slice(first, first + count))]  # type: ignore[no-any-return]
+        return self._along(position, slice(first, first + count))  # type: ignore[no-any-return]
 
     def flip(self, *dim: Dims, dims: Dims | None = None) -> Self:
         """A copy with the order reversed along these dims.
@@ -86,6 +88,68 @@ class Shapes(Rows):
         for position in positions:
             flat = _flip(flat, position)
         return self._of(flat if positions else flat.with_values(flat.values.clone()))
+
+    def unsqueeze(self, dim: Dim) -> Self:
+        """The index with `None` at `dim`. Among the levels or features, that is a copy."""
+        return self._along(self._layout().dim(dim, added=1), None)  # type: ignore[no-any-return]
+
+    def squeeze(self, dim: Dim) -> Any:
+        """The index with 0 at `dim`, if that has size 1. For a feature, that is a copy. A level has no size."""
+        position = self._even_dim(dim, "squeeze")
+        return self._along(position, 0 if self._size_of(position) == 1 else slice(None))
+
+    def unbind(self, dim: Dim = 0) -> tuple[Any, ...]:
+        """Each index along a batch dimension or a feature.
+
+        >>> kb.Ragged([[1, 2], [3]]).unbind()
+        (tensor([1, 2]), tensor([3]))
+        """
+        position = self._even_dim(dim, "unbind")
+        return tuple([self._along(position, index) for index in range(self._size_of(position))])
+
+    def split(self, split_size: int | Sequence[int] | Tensor, dim: Dim = 0) -> tuple[Self, ...]:
+        """Slices of `split_size` each, or of the listed sizes, along a batch dimension or a feature."""
+        position = self._even_dim(dim, "split")
+        bounds = itertools.accumulate(split_sizes(split_size, self._size_of(position)), initial=0)
+        return tuple([self._along(position, slice(start, stop)) for start, stop in itertools.pairwise(bounds)])
+
+    def gather(self, dim: Dim, index: Storage) -> Self:
+        """`torch.gather` along a feature, for each value. `index` has our lengths, and as many features.
+
+        >>> scores = kb.Ragged([torch.tensor([[1, 2], [3, 4]]), torch.tensor([[5, 6]])])
+        >>> scores.gather(-1, kb.Ragged([[1, 0], [1]]).unsqueeze(-1)).squeeze(-1).tolist()
+        [[2, 3], [6]]
+        """
+        if not isinstance(index, Storage):
+            raise ValueError(f"the index is a Ragged of the same lengths, found {type_name(index)}; use with_values()")
+        with locked():  # Both must be read at one moment.
+            flat, picks = self._flat, index._flat
+        position = flat.dim(dim)
+        if position < flat.ndim or picks.ndim != flat.ndim:
+            raise ValueError(
+                f"gather goes along a feature, with an index of the same levels; found dim {dim} of {flat.describe()} "
+                f"and {picks.describe()}. For rows use r[rows], and for a position in each row narrow()"
+            )
+        axis, places = position - flat.ndim + 1, paired(flat, picks)
+        return self._of(flat.with_values(take_any_dtype(lambda t: t.gather(axis, places), flat.values)))
+
+    def _along(self, position: int, item: Any) -> Any:
+        return self[(*[slice(None)] * position, item)]
+
+    def _size_of(self, position: int) -> int:
+        """The size of a batch dimension or a feature."""
+        flat = self._layout()
+        return (*flat.batch_size, *[0] * len(flat.levels), *flat.values.shape[1:])[position]
+
+    def _even_dim(self, dim: Dim, operation: str) -> int:
+        flat = self._layout()
+        position = flat.dim(dim)
+        if flat.batch_dims <= position < flat.ndim:
+            raise ValueError(
+                f"dim {position} of a Ragged {flat.describe()} is ragged, so it has no size to {operation}; index it, "
+                "as in r[:, 0] or r[:, :n]"
+            )
+        return position
 
     def positions(self, dim: Dim | None = None) -> Self:
         """For each value, its index along a level, which by default is the innermost. The result has no features.

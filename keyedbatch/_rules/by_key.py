@@ -53,7 +53,10 @@ def check_used(options: Iterable[ByKey[Any]], whose: str) -> None:
     """Refuse misspelt keys, once every leaf has been looked up in every option."""
     unused = [path for option in options for path in option.entries if path and path not in option.used]
     if unused:
-        raise KeyError(f"the options name keys that are not among {whose}: {listed(map(show, dict.fromkeys(unused)))}")
+        raise KeyError(
+            f"the options name keys that are not among {whose}: {listed(map(show, dict.fromkeys(unused)))}. A nested "
+            "key is one tuple, as in [('obs', 'ids')] or {('obs', 'ids'): 0}"
+        )
 
 
 def mask_path(masks: ByKey[Any], path: Path) -> Path | None:

@@ -28,6 +28,23 @@ def spread(args: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(args[0] if len(args) == 1 and isinstance(args[0], (tuple, list)) else args)
 
 
+def split_sizes(split_size: Any, total: int) -> list[int]:
+    """The size of each part, as `torch.split` reads its argument."""
+    if getattr(split_size, "ndim", 0):
+        split_size = split_size.tolist()
+    if isinstance(split_size, (list, tuple)):
+        sizes = [as_int(size) for size in split_size]
+        if sum(sizes) != total or any([size < 0 for size in sizes]):
+            raise ValueError(f"split sizes must be non-negative and sum to {total}, found {sizes}")
+        return sizes
+    step = as_int(split_size)
+    if step < 0 or (step == 0 and total != 0):
+        raise ValueError(f"split_size must be positive, found {step}")
+    if total == 0:
+        return [0]
+    return [step] * (total // step) + ([total % step] if total % step else [])
+
+
 def as_size(size: Any) -> Shape:
     if type(size) is torch.Size:
         return size

@@ -8,7 +8,9 @@ MAX_DEPTH = 64
 
 
 class RefusedError(ValueError, RuntimeError):
-    """A value that torch refused. Torch raises `RuntimeError` for those, so either `except` clause catches this."""
+    """A value that torch refused, with the key that it is under. It is both a `ValueError` and a `RuntimeError`."""
+
+    __module__ = "keyedbatch"  # Tracebacks name it by this.
 
 
 class NotNumbersError(ValueError):

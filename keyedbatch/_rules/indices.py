@@ -163,7 +163,7 @@ def resolve_index(index: Any, size: Shape) -> tuple[tuple[Any, ...], Origin]:
     if free < 0:
         raise IndexError(
             f"too many indices for batch_size {tuple(size)}: found {len(size) - free}. Indices count batch "
-            "dimensions only; reach the others with apply() or with_batch_dims()"
+            "dimensions only; reach the others through a leaf, as in b[key][:, :n], or with with_batch_dims()"
         )
     if sum([isinstance(item, EllipsisType) for item in items]) > 1:
         raise IndexError("an index can hold only one '...'")

@@ -29,7 +29,7 @@ def as_tensor(numbers: Integers | Flags) -> Tensor:
 
 
 def like(numbers: Any, other: Integers | Flags) -> Any:
-    """A list or a tensor in the type of `other`, and on its device."""
+    """A list, an array or a tensor in the type of `other`, and on its device."""
     if isinstance(other, Tensor):
         return torch.as_tensor(numbers, device=other.device)
     return numbers.cpu().numpy() if isinstance(numbers, Tensor) else np.array(numbers)

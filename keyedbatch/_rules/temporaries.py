@@ -46,5 +46,6 @@ def is_lost(container: object, *, statement: str | None = None) -> bool:
 def lost_key(key: object) -> ValueError:
     return ValueError(
         f"key {key!r} is being set on a temporary container, so it would be lost; to write some rows of a leaf, "
-        f"assign to b[{key!r}][rows], and to keep the new container, give it a name first"
+        f"assign to b[{key!r}][rows], or in a Buffer to buffer[rows] as {{{key!r}: values}}. To keep the new "
+        "container, give it a name first"
     )

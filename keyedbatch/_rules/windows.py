@@ -11,7 +11,7 @@ from keyedbatch._private import require
 from keyedbatch._rules.dims import as_int
 from keyedbatch._rules.dtypes import is_inexact
 from keyedbatch._rules.indices import as_index_tensor, in_range
-from keyedbatch._rules.integers import as_integers, as_tensor, at_least, at_most, library_of, like, running_max
+from keyedbatch._rules.integers import Flags, as_integers, as_tensor, at_least, at_most, library_of, like, running_max
 
 # Given a flat tensor of row numbers, the value of each at the key `within`: a tensor of rows, or a list of items.
 Reader: TypeAlias = Callable[[Tensor], Tensor | list[Any]]
@@ -74,21 +74,32 @@ def read_anchors(anchors: Any, length: int) -> Tensor:
     return rows.remainder(max(length, 1))
 
 
-def _like_anchor(values: Tensor | list[Any], shape: Sequence[int], zero: int) -> Tensor:
+def _like_anchor(values: Tensor | list[Any], shape: Sequence[int], zero: int) -> Flags:
     """Whether each of the windows' `values` equals the one in column `zero`, which is its anchor's."""
     if not isinstance(values, Tensor):
-        width = shape[-1]
-        same = [
-            place % width == zero or bool(x == values[place - place % width + zero]) for place, x in enumerate(values)
-        ]
-        return torch.tensor(same, dtype=torch.bool, device="cpu").view(shape)
+        return _like_anchor_item(values, shape, zero)
     if values.dtype is torch.bool:
         raise ValueError(
             "within= names a value that differs from episode to episode, but this is a flag, which the next episode "
             "repeats; store a number for each episode, such as done.cumsum(0) - done.long()"
         )
+    if values.dtype is torch.long and values.ndim == 1:
+        numbers: Any = as_integers(values).reshape(shape)
+        return numbers == numbers[..., zero : zero + 1]  # type: ignore[no-any-return]
     windows, dim = values.reshape(*shape, *values.shape[1:]), len(shape) - 1
     equal = torch.eq(windows, windows.narrow(dim, zero, 1))
     if is_inexact(values.dtype):  # An anchor is good even if its value, a NaN, does not equal itself.
         equal.select(dim, zero).fill_(True)
     return equal.flatten(dim + 1).all(-1) if values.ndim > 1 else equal
+
+
+def _like_anchor_item(items: list[Any], shape: Sequence[int], zero: int) -> Tensor:
+    width = shape[-1]
+    try:
+        same = [at % width == zero or bool(item == items[at - at % width + zero]) for at, item in enumerate(items)]
+    except (ValueError, RuntimeError):
+        raise ValueError(
+            "within= compares a column's items with ==, which gives these no single answer; store a number or a "
+            "string for each episode"
+        ) from None
+    return torch.tensor(same, dtype=torch.bool, device="cpu").view(shape)

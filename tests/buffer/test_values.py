@@ -373,7 +373,7 @@ def test_a_refused_first_row_sets_nothing(place, method, first, error, match):
         ({"x": [[1], [1, 2]]}, "; name this key in ragged= when the Buffer is made"),
         ([{"x": 1}, {"x": 1, "y": 2}], "; give it to every sample"),
         ({"x": [1, None]}, "; to keep Python objects, map the key to object in dtypes="),
-        ({"x": [{"a": 1}, None]}, "; drop that sample, or map the key to object in dtypes="),
+        ({"x": [{"a": 1}, None]}, "; drop that sample, or to keep Python objects, map the key to object in dtypes="),
     ],
 )
 def test_a_remedy_names_only_the_options_of_a_buffer(first, remedy):

@@ -1,9 +1,13 @@
 """What an error tells the user to do works, and no error names a private class."""
 
 import io
+import pickle
+import traceback
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import keyedbatch as kb
 from keyedbatch import BatchedDict, Column, Constant, Ragged
@@ -113,3 +117,91 @@ def test_rows_are_not_called_by_their_class(call, tmp_path):
     with pytest.raises((TypeError, ValueError), match="sequence of rows") as caught:
         call(batch(), tmp_path / "batch")
     assert "Rows" not in str(caught.value) and "Fetched" not in str(caught.value)
+
+
+def test_what_torch_refuses_has_a_public_class():
+    with pytest.raises(kb.RefusedError) as caught:
+        torch.cat([BatchedDict(x=torch.ones(2, 3)), BatchedDict(x=torch.ones(2, 4))])
+    assert traceback.format_exception_only(caught.value)[0].startswith("keyedbatch.RefusedError: key 'x'")
+    assert type(pickle.loads(pickle.dumps(caught.value))) is kb.RefusedError
+
+
+def test_a_vector_for_each_row_of_a_ragged():
+    r = Ragged([torch.ones(n, 4) for n in (1, 2, 3)])
+    with pytest.raises(ValueError, match=r"shape \(3, 1, 1\), and for a vector \(3, 1, 4\)"):
+        r * torch.ones(3, 4)
+    assert r * torch.ones(3, 1, 1) == r * torch.ones(3, 1, 4) == r
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"), [("shape", "batch_size, lengths"), ("max", r"amax\(\)"), ("std", "with_values"), ("nope", "'$")]
+)
+def test_what_only_a_tensor_has(name, hint):
+    with pytest.raises(AttributeError, match=f"no attribute '{name}.*{hint}"):
+        getattr(Ragged([[1]]), name)
+
+
+def test_a_ragged_is_cut_through_its_key():
+    b = BatchedDict(r=Ragged([[1, 2], [3]]))
+    with pytest.raises(IndexError, match=r"b\[key\]\[:, :n\]"):
+        b[:, :1]
+    assert b["r"][:, :1].tolist() == [[1], [3]]
+
+
+def test_a_path_among_the_ragged_keys():
+    samples = [{"obs": {"ids": [1]}}]
+    with pytest.raises(KeyError, match=r"one tuple, as in \[\('obs', 'ids'\)\]"):
+        kb.collate(samples, ragged=("obs", "ids"))
+    assert kb.collate(samples, ragged=[("obs", "ids")])["obs", "ids"] == Ragged([[1]])
+
+
+def test_a_collate_fn_makes_the_batch_first():
+    rows = BatchedDict(r=Ragged([[1, 2], [3]])).rows()
+    with pytest.raises(AttributeError, match=r"^a collate_fn gets a list of rows.*kb\.collate\(rows\)"):
+        list(DataLoader(rows, 2, collate_fn=lambda rows: rows.padded()))
+    (padded,) = DataLoader(rows, 2, collate_fn=lambda rows: kb.collate(rows).padded())
+    assert padded["r"].tolist() == [[1, 2], [3, 0]]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "hint", "options"),
+    [
+        (0, 0.5, "first row, unless dtypes=", {"dtypes": {"x": torch.float32}}),
+        (0, torch.tensor(0.5), "first row, unless dtypes=", {"dtypes": {"x": torch.float32}}),
+        ([], np.ones(2), "empty list.*ragged=", {"ragged": ["x"]}),
+        ([], torch.ones(2), "empty list.*ragged=", {"ragged": ["x"]}),
+    ],
+)
+def test_a_buffer_whose_first_row_misleads(first, second, hint, options):
+    plain, told = kb.Buffer(), kb.Buffer(**options)
+    plain.append({"x": first})
+    with pytest.raises(ValueError, match=f"key 'x'.*{hint}"):
+        plain.append({"x": second})
+    told.append({"x": first})
+    told.append({"x": second})
+    assert len(plain) == 1 and told[1]["x"].tolist() == torch.as_tensor(second).tolist()
+
+
+@pytest.mark.parametrize("in_buffer", [False, True])
+def test_windows_within_a_flag(in_buffer):
+    done = torch.tensor([False, True, False, False])
+    rows = BatchedDict(done=done, episode=done.cumsum(0) - done.long())
+    if in_buffer:
+        rows, steps = kb.Buffer(), rows
+        rows.extend(steps)
+    with pytest.raises(ValueError, match=r"flag.*done\.cumsum\(0\) - done\.long\(\)"):
+        rows.windows([0], range(4), within="done")
+    assert rows.windows([0], range(4), within="episode")[1].tolist() == [[True, True, False, False]]
+
+
+def test_windows_within_a_column_of_arrays():
+    with pytest.raises(ValueError, match="a number or a string for each episode"):
+        BatchedDict(goal=Column([np.ones(2)] * 2)).windows([0], range(2), within="goal")
+
+
+@pytest.mark.parametrize("size", [(0, 3), (0, 0), (2, 0, 3), (0, 2, 3)])
+def test_a_rebuild_keeps_a_batch_size_without_rows(size):
+    b = BatchedDict(x=torch.ones(size), id=np.empty(size, object).tolist(), batch_size=size)
+    for column in b["id"], list(b["id"]):  # DDP's mover passes a plain list.
+        rebuilt = type(b)({"x": b["x"], "id": column})
+        assert rebuilt.batch_size == size and isinstance(rebuilt["id"], Column)

@@ -168,3 +168,24 @@ def test_within_compares_all_features_and_an_anchor_is_always_good():
 def test_errors(call, error, match):
     with pytest.raises(error, match=match):
         call()
+
+
+def test_padding_to_a_length():
+    samples = [{"a": [1, 2], "b": [3], "n": 5}, {"a": [4], "b": [], "n": 6}]
+    b = kb.collate(samples, ragged=["a", "b"])
+    for length, widths in (4, (4, 4)), ({"b": 3}, (2, 3)), ({...: 2, "a": 5}, (5, 2)):
+        padded = b.padded(masks={"a": "mask"}, length=length)
+        assert (padded["a"].shape[1], padded["b"].shape[1]) == widths and padded["mask"].shape[1] == widths[0]
+        assert padded == kb.collate(samples, pad=True, masks={"a": "mask"}, length=length)
+    for too_short in lambda: b.padded(length=1), lambda: kb.collate(samples, pad=True, length=1):
+        with pytest.raises(ValueError, match=r"key 'a'.*below the longest"):
+            too_short()
+
+
+def test_padding_runs_to_a_length():
+    b = BatchedDict(x=[1, 2, 3], id=list("abc"), r=Ragged([[1], [], [2, 3]]))
+    padded, mask = b.pad_runs([2, 1], length=3)
+    assert padded["x"].tolist() == [[1, 2, 0], [3, 0, 0]] and padded[mask] == b
+    for length, match in (1, "below the longest"), (-1, "negative"):
+        with pytest.raises(ValueError, match=match):
+            b.pad_runs([2, 1], length=length)

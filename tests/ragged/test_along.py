@@ -322,3 +322,54 @@ def test_padding_to_a_length_and_back(r, side):
 
     back = Ragged.from_padded(padded, mask, batch_dims=len(r.batch_size))
     assert_agree(back, deep_map(without_empty_runs, tree_of(r), len(r.batch_size)), r)
+
+
+@given(raggeds(), st.data())
+def test_unsqueeze_and_squeeze_are_indices(ragged, data):
+    dim = data.draw(st.integers(0, rank(ragged)))
+    wider = torch.unsqueeze(ragged, dim - data.draw(st.sampled_from([0, rank(ragged) + 1])))
+    assert wider == ragged[(slice(None),) * dim + (None,)] and rank(wider) == rank(ragged) + 1
+    if len(wider.batch_size) <= dim < wider.ndim:
+        with pytest.raises(ValueError, match="is ragged"):
+            wider.squeeze(dim)
+    else:
+        assert torch.squeeze(wider, dim) == ragged
+
+
+@given(raggeds(), st.data())
+def test_split_and_unbind_are_undone_by_cat(ragged, data):
+    dim = data.draw(st.sampled_from([*range(len(ragged.batch_size)), *range(ragged.ndim, rank(ragged))]))
+    size = ragged.padded().shape[dim]
+    parts = torch.split(ragged, data.draw(st.sampled_from([1, 2, [0, size], torch.tensor([size - 1, 1])])), dim)
+    assert torch.cat(parts, dim) == ragged
+    expected = [ragged[(slice(None),) * dim + (index,)].tolist() for index in range(size)]
+    assert [part.tolist() for part in torch.unbind(ragged, dim)] == expected
+
+
+@given(raggeds(), st.data())
+def test_gather_is_that_of_the_padded_form(ragged, data):
+    assume(ragged.values.ndim > 1)
+    dim = data.draw(st.integers(ragged.ndim, rank(ragged) - 1))
+    index = ragged.with_values(torch.randint(ragged.values.shape[dim - ragged.ndim + 1], ragged.values.shape))
+    found = torch.gather(ragged, dim, index)
+    assert found == ragged.with_padded(ragged.padded().gather(dim, index.padded()))
+    assert found.values.requires_grad == ragged.values.requires_grad
+
+
+@pytest.mark.parametrize("scale", [1, 2 * LONG_RUN])
+def test_operands_stay_resizable(scale):
+    ragged = Ragged.from_lengths(torch.ones(5 * scale), [2 * scale, 3 * scale])
+    start, length, rows = torch.tensor([0, 1]), torch.tensor([1, 2]), torch.tensor([1, 0])
+    ragged.narrow(1, start, length), ragged[:, start:length], kb.BatchedDict(r=ragged, id=["a", "b"])[rows]
+    kb.BatchedDict(r=ragged).windows(rows, [0])
+    assert [tensor.resize_(100).numel() for tensor in (start, length, rows)] == [100] * 3
+
+
+@pytest.mark.parametrize("scale", [1, 2 * LONG_RUN])
+def test_rows_are_read_after_a_move_to_shared_memory(scale):
+    runs = [torch.arange(n * scale) for n in range(200)]
+    ragged = Ragged(runs)
+    ragged[[3, 1]]
+    ragged.share_memory_()
+    litter = [torch.full((200,), -1) for _ in range(50)]  # These take the memory that the lengths have left.
+    assert ragged[[199, 5]].tolist() == [runs[199].tolist(), runs[5].tolist()] and len(litter) == 50

@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from keyedbatch import BatchedDict
+from keyedbatch import BatchedDict, Buffer
 
 
 class Step(BatchedDict):
@@ -27,6 +27,10 @@ def table(cls=BatchedDict):
         'b[0]["next", "y"] = 5',
         'b[0]["next"]["y"] = 5',
         'b[b.x > 0]["x"] = [5]',
+        'b[b.x > 0]["x"] += 5',
+        'b[[1]]["next"]["y"] *= 5',
+        'b[[1]]["next", "y"] *= 5',
+        "b[[1]].x += 5",
         'b.cpu()["new"] = [5, 5]',
         "b[0].x = 5",
         "b[0].update(x=5)",
@@ -38,6 +42,18 @@ def test_a_key_set_on_a_temporary_is_refused(statement, cls):
         with pytest.raises(ValueError, match=r"temporary.*b\[.*\]\[rows\]"):
             exec(code, {"b": b})
         assert b == table(cls)
+
+
+def test_a_change_to_rows_read_from_a_buffer_is_refused_unless_they_have_a_name():
+    buffer = Buffer()
+    buffer.extend(table())
+    with pytest.raises(ValueError, match=r"temporary.*buffer\[rows\] as \{'x': values\}"):
+        buffer[0]["x"] += 5
+    row = buffer[0]
+    row["x"] += 5
+    row.x += 1
+    buffer[0] = {"x": row["x"]}
+    assert buffer[:]["x"].tolist() == [6, 1]
 
 
 def test_changing_a_leaf_of_a_temporary_view_in_place_works():
