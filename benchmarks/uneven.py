@@ -109,7 +109,17 @@ def epoch():
     target("epoch", ratios[0], at_least=2)
 
 
+def padded_epoch():
+    heading("the same, padding 32 texts a batch", "rows()", "list of rows", "ratio")
+    ids = kb.Ragged([torch.randint(256, (random.randint(8, 400),)) for _ in range(1024)])
+    b = kb.BatchedDict(id=[f"doc-{n}" for n in range(1024)], ids=ids, labels=ids.clone())
+    collate = partial(kb.collate, pad={"ids": 0, "labels": -100}, masks={"ids": "mask"})
+    samples = [sample.to_dict() for sample in b.rows()]
+    loaders = [DataLoader(rows, 32, shuffle=True, collate_fn=collate) for rows in (b.rows(), samples)]
+    row("1,024 rows", race(*[partial(list, loader) for loader in loaders], rounds=5))
+
+
 def main():
     random.seed(0)
-    for part in nested_lists, refolding, sequences, collation, epoch:
+    for part in nested_lists, refolding, sequences, collation, epoch, padded_epoch:
         part()

@@ -5,6 +5,7 @@ from types import EllipsisType
 from typing import Any
 
 from keyedbatch._batched_dict import BatchedDict
+from keyedbatch._collate.fetched import padded_whole
 from keyedbatch._collate.options import Options
 from keyedbatch._collate.samples import Collation
 from keyedbatch._ops.rows import Fetched
@@ -58,13 +59,9 @@ def collate(
       text   ['a b c', 'd']
       mask   [2, 3] bool cpu
     """
-    if type(samples) is Fetched and not (pad or masks or ragged or dtypes or defaults or batch_dims != 1):
-        whole = samples.whole()
-        if whole is not None:
-            return whole
-    samples = samples if type(samples) is list else _as_list(samples)
-    if not samples:
-        raise ValueError("there are no samples, so the keys are unknown; skip an empty batch")
+    whole = samples.whole() if type(samples) is Fetched and not (dtypes or defaults or batch_dims != 1) else None
+    if whole is not None and not (pad or masks or ragged):
+        return whole
     options = Options(
         pad=pad,
         masks=masks,
@@ -78,6 +75,12 @@ def collate(
         ragged_dims=ragged_dims,
         max_elements=max_elements,
     )
+    padded = padded_whole(whole, options) if whole is not None and whole.batch_size[0] else None
+    if padded is not None:
+        return padded
+    samples = samples if type(samples) is list else _as_list(samples)
+    if not samples:
+        raise ValueError("there are no samples, so the keys are unknown; skip an empty batch")
     collation = Collation(options)
     result = collation.samples(samples)
     options.check_used()

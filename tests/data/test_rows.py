@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DataLoader, Dataset, Subset, random_split
 
@@ -180,3 +180,58 @@ def test_a_collate_fn_can_treat_its_rows_as_a_list(change):
 
     (batch,) = DataLoader(b.rows(), 3, collate_fn=collate)
     assert batch.tolist() == seen != b.tolist()
+
+
+LEAVES = {
+    "ids": lambda: Ragged([[1, 2, 3], [], [4], []]),
+    "boxes": lambda: Ragged([torch.rand(n, 2) for n in (0, 2, 1, 0)]),
+    "lines": lambda: Ragged([[[1], [2, 3]], [[4]], [[5, 6]], [[7]]]),
+    "label": lambda: torch.arange(4),
+    "vector": lambda: torch.rand(4, 3),
+    "text": lambda: list("abcd"),
+    "words": lambda: kb.Column([[1], [2, 3], [4], [5]]),
+    "source": lambda: "web",
+}
+
+
+@settings(max_examples=400)
+@given(st.lists(st.sampled_from(list(LEAVES)), min_size=1, max_size=4, unique=True), st.data())
+def test_fetched_rows_collate_as_a_list_of_them_does(keys, data):
+    leaves = {key: LEAVES[key]() for key in keys}
+    is_nested = data.draw(st.booleans())
+    b = BatchedDict({"in": leaves} if is_nested else leaves, [4])
+    named = st.sampled_from([("in", key) for key in keys] + ["in"] if is_nested else keys)
+    options = data.draw(
+        st.fixed_dictionaries(
+            {"pad": st.just(True) | st.dictionaries(named | st.just(...), st.sampled_from([0, 7, None]), min_size=1)},
+            optional={
+                "ragged": st.lists(named, max_size=2) | st.just([...]),
+                "masks": st.dictionaries(named, st.just("mask"), max_size=1),
+                "side": st.just("left"),
+                "length": st.sampled_from([2, 4]),
+                "multiple_of": st.just(4) | st.dictionaries(named, st.just(4), max_size=1),
+            },
+        )
+    )
+    assume(set(options.get("ragged", ())).isdisjoint([...] if options["pad"] is True else options["pad"]))
+    rows = data.draw(st.lists(st.integers(0, 3), min_size=1, max_size=3))
+
+    def outcome(samples):
+        try:
+            return [(path, repr(leaf), getattr(leaf, "tolist", list)()) for path, leaf in collated(samples)]
+        except (ValueError, KeyError):
+            return "refused"
+
+    def collated(samples):
+        return kb.collate(samples, **options).flatten_keys().items()
+
+    assert outcome(b.rows().__getitems__(rows)) == outcome([b[row] for row in rows])
+
+
+def test_padding_fetched_rows_reads_them_once(monkeypatch):
+    buffer = kb.Buffer()
+    buffer.extend(BatchedDict({key: LEAVES[key]() for key in ("ids", "label", "vector", "text")}))
+    reads, read = [], kb.Buffer.__getitem__
+    monkeypatch.setattr(kb.Buffer, "__getitem__", lambda self, index: reads.append(index) or read(self, index))
+    (batch,) = DataLoader(buffer, 4, collate_fn=lambda rows: kb.collate(rows, pad=True, masks={"ids": "mask"}))
+    assert len(reads) == 1 and batch["mask"].sum(1).tolist() == [3, 0, 1, 0]
