@@ -27,7 +27,7 @@ def encode(item: Any) -> bytes:
         item = item.tolist()
     elif isinstance(item, (np.ndarray, Tensor)):
         raise ValueError(
-            f"this key is stored as JSON, which cannot hold a {type_name(item)}; pass tolist(), or if the first row "
+            f"this key is stored as JSON, which cannot hold this {type_name(item)}; pass tolist(), or if the first row "
             "had an empty list here, name the key in ragged= when the Buffer is made"
         )
     return JSON + as_json(item)

@@ -98,6 +98,8 @@ def _as_list(samples: Iterable[Any]) -> list[Any]:
 
 
 def _default_collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    if type(samples) is Fetched:
+        samples.forget_one_look()
     return collate(samples)
 
 

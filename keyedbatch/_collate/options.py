@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from keyedbatch._ragged.masks import Side, check_side
 from keyedbatch._ragged.pad import Lengths
 from keyedbatch._rules.by_key import ByKey, check_used
-from keyedbatch._rules.errors import MAX_DEPTH, too_deep
+from keyedbatch._rules.errors import MAX_DEPTH, locate, too_deep
 from keyedbatch._rules.keys import Key, Path, as_path
 
 # An option without entries notes no uses, so all calls can share it.
@@ -74,6 +74,8 @@ class Options:
         self.ragged_dims = _ONE if ragged_dims == 1 else ByKey(ragged_dims, 1)
         for choice in (self.side.default, *self.side.entries.values()):
             check_side(choice)
+        if length is not None:
+            self._check_lengths_are_padded()
         for path, value in list(self.defaults.entries.items()):
             self._spell_out(path, value)
         shapes = self.side, self.length, self.multiple_of, self.ragged_dims
@@ -81,6 +83,12 @@ class Options:
         self.named = [path for option in self._by_leaf for path in option.entries if path]
         self._named_tops = {path[0] for path in self.named}
         self._for_others: Rule | None = None
+
+    def _check_lengths_are_padded(self) -> None:
+        padded = [path for path, value in self.pad.entries.items() if value is not None]
+        for path in self.length.entries or [()]:
+            if not any([path[: len(other)] == other[: len(path)] for other in padded]):
+                raise locate(ValueError("length= needs a padded key; add the key to pad="), *path)
 
     def _spell_out(self, path: Path, default: Any) -> None:
         """A mapping of defaults also serves the samples that lack only some of its keys."""

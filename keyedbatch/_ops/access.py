@@ -114,7 +114,7 @@ class Access(Construct):
             elif dict.__getitem__(self, name) is not value or (not is_dynamo_compiling() and self._is_copy):
                 may_be_lost = not is_dynamo_compiling() and sys.getrefcount(self) <= temporaries.IN_ATTRIBUTE
                 if may_be_lost and temporaries.is_lost(self, statement="STORE_ATTR"):
-                    raise temporaries.lost_key(name)
+                    raise temporaries.lost_key(name, is_nested=self._depth > 0)
                 self._set(name, value)
 
     def _is_key_attribute(self, name: str, value: object) -> bool:
@@ -183,7 +183,7 @@ class Access(Construct):
         ['next.obs', 'next.done', 'reward']
         """
         if not is_dynamo_compiling() and sys.getrefcount(self) <= temporaries.IN_METHOD and temporaries.is_lost(self):
-            raise temporaries.lost_key(next(iter({**as_mapping(data), **leaves}), "..."))
+            raise temporaries.lost_key(next(iter({**as_mapping(data), **leaves}), "..."), is_nested=self._depth > 0)
         store(self, as_mapping(data), leaves)
 
     @classmethod

@@ -161,7 +161,7 @@ class Index(Access):
                 and temporaries.is_lost(self, statement="STORE_SUBSCR")
                 and (self._is_copy or self.get(index, self) is not value)
             ):
-                raise temporaries.lost_key(index)
+                raise temporaries.lost_key(index, is_nested=self._depth > 0)
             self._set(index, value)
         elif kind is Tensor and index.dtype is torch.bool and not index.is_cpu and is_number(value):
             self._fill_by_mask(index, value)

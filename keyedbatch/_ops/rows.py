@@ -61,6 +61,7 @@ class Fetched(MutableSequence[B], Generic[B]):
         self.batch, self.indices = batch, indices
         self._samples: list[Any] | None = None
         self._first: B | None = None  # Torch looks at the first sample, which alone is no reason to list them all.
+        self._looks_at_first = 0
         self._rows: dict[int, tuple[B, int, list[Any]]] = {}  # Each row that was read, its index and its leaves, by id.
 
     @property  # type: ignore[misc]
@@ -104,6 +105,7 @@ class Fetched(MutableSequence[B], Generic[B]):
         if place == 0 and self._samples is None:
             if self._first is None:
                 self._first = self._read(as_int(self.indices[0]))
+            self._looks_at_first += 1
             return self._first
         return self._list(slice(place, place + 1))[place]
 
@@ -152,16 +154,25 @@ class Fetched(MutableSequence[B], Generic[B]):
         kept = len(now) == len(before) and all([a[0] == b[0] and a[1] is b[1] for a, b in zip(now, before)])
         return index if kept else None
 
+    def forget_one_look(self) -> None:
+        """Torch has looked at the first sample to choose a collation. If nobody else has, it is as it was."""
+        if self._looks_at_first == 1:
+            self._first, self._looks_at_first = None, 0
+
     def whole(self) -> B | None:
         """The samples as one batch, unless some are no longer rows of the container."""
         indices: Any = self.indices
-        if self._samples is None and self._first is not None and self._index_of(self._first) is None:
-            return None
+        read = {} if self._first is None else {0: self._first}
         if self._samples is not None:
             indices = [int(sample) if type(sample) is _Unread else self._index_of(sample) for sample in self._samples]
-            if None in indices:
-                return None
-        return self.batch[Nest(indices).dense(torch.int64, "a batch sampler yields flat lists of integers")]
+            read = {place: sample for place, sample in enumerate(self._samples) if type(sample) is not _Unread}
+        if any([self._index_of(row) is None for row in read.values()]):
+            return None
+        batch = self.batch[Nest(indices).dense(torch.int64, "a batch sampler yields flat lists of integers")]
+        for place, row in read.items():
+            if row._is_copy:  # A `Buffer` has not seen what was done to it in place.
+                batch[place] = row
+        return batch
 
 
 class _Unread(int):

@@ -10,7 +10,7 @@ from keyedbatch._ragged.flat import Flat, named, shaped
 from keyedbatch._ragged.runs import repeated, take_values
 from keyedbatch._rules.dims import as_int, fits
 from keyedbatch._rules.indices import as_index_tensor
-from keyedbatch._rules.integers import Integers, as_integers, as_tensor, at_least, at_most
+from keyedbatch._rules.integers import Integers, as_tensor, at_least, at_most, like
 from keyedbatch._transfer import beside
 
 # Beyond any length, and far enough from the ends of int64 that adding a length cannot overflow.
@@ -23,8 +23,8 @@ def as_position(number: Any) -> int:
     return position if torch.compiler.is_compiling() else max(-_FAR, min(position, _FAR))
 
 
-def _per_run(flat: Flat, depth: int, number: Any) -> int | Integers:
-    """An int as it is, and a tensor with a number for each row as a number for each run at `depth`."""
+def _per_run(flat: Flat, depth: int, number: Any, lengths: Integers) -> int | Integers:
+    """An int as it is, and a tensor with a number for each row as one for each of the `lengths` at `depth`."""
     if not isinstance(number, (Tensor, list, tuple, np.ndarray)):
         return as_position(number)
     rows, size = as_index_tensor(number), flat.batch_size
@@ -33,7 +33,8 @@ def _per_run(flat: Flat, depth: int, number: Any) -> int | Integers:
         raise ValueError(f"expected an integer, or one for each row in shape {tuple(size)}; found {found}")
     # An array on the caller's tensor would forbid resizing it for good.
     rows = beside(rows if rows.shape == size else rows.expand(size), flat.values).clone()
-    return as_integers(flat.above(depth, flat.levels[depth]).per_value(rows) if depth else rows.flatten())
+    rows = flat.above(depth, flat.levels[depth]).per_value(rows) if depth else rows.flatten()
+    return like(rows, lengths)
 
 
 def _from_start(position: int | Integers, lengths: Integers) -> int | Integers:
@@ -70,10 +71,10 @@ def slice_runs(flat: Flat, depth: int, index: slice, starts: Integers) -> tuple[
     step = 1 if index.step is None else as_position(index.step)
     if step < 1:
         raise ValueError(f"a step must be greater than zero, found {step}; to reverse, use flip()")
-    lengths = as_integers(flat.levels[depth].flatten())
-    counts = lengths if index.stop is None else _bound(_per_run(flat, depth, index.stop), lengths)
+    lengths = like(flat.levels[depth].flatten(), starts)
+    counts = lengths if index.stop is None else _bound(_per_run(flat, depth, index.stop, lengths), lengths)
     if index.start is not None:
-        skipped = _bound(_per_run(flat, depth, index.start), lengths)
+        skipped = _bound(_per_run(flat, depth, index.start, lengths), lengths)
         starts, counts = starts + skipped, at_least(counts - skipped, 0)
     return starts, counts if step == 1 else (counts + (step - 1)) // step, step
 
@@ -81,8 +82,8 @@ def slice_runs(flat: Flat, depth: int, index: slice, starts: Integers) -> tuple[
 def narrowed(flat: Flat, depth: int, start: Any, length: Any) -> Flat:
     """`run.narrow(0, start, length)` for each run."""
     offsets, lengths = flat.runs(depth)
-    skipped = _from_start(_per_run(flat, depth, start), lengths)
-    counts = _per_run(flat, depth, length)
+    skipped = _from_start(_per_run(flat, depth, start, lengths), lengths)
+    counts = _per_run(flat, depth, length, lengths)
     if not isinstance(counts, (Tensor, np.ndarray)):
         counts = lengths * 0 + counts
     good = (counts <= lengths - skipped) & (at_most(counts, skipped) >= 0)

@@ -13,7 +13,7 @@ from keyedbatch._ragged.levels import ranges
 from keyedbatch._ragged.runs import repeated, steps_in
 from keyedbatch._rules.dims import Names
 from keyedbatch._rules.indices import consumed, convert, makes_views, resolve_index
-from keyedbatch._rules.integers import Integers, as_integers, as_tensor, pick
+from keyedbatch._rules.integers import Integers, as_tensor, like, pick
 
 
 class Index(NamedTuple):
@@ -138,7 +138,7 @@ def cut(picked: Picked, items: tuple[Any, ...]) -> Cut:
     """Follow an item into each level in turn, from the outermost. Only lengths are read, and only of picked runs."""
     source, rows = picked.source, picked.rows
     size = tuple(source.batch_size if rows is None else rows.shape)
-    runs = None if rows is None else as_integers(rows.flatten().to(source.values.device))
+    runs = None if rows is None else like(rows.flatten(), source.runs(0)[1])
     old_names = list(picked.names or [None] * (len(size) + len(source.levels)))
     names, level_names = old_names[: len(size)], old_names[len(size) :]
     levels: list[Tensor] = []
@@ -160,12 +160,12 @@ def cut(picked: Picked, items: tuple[Any, ...]) -> Cut:
             if step != 1:
                 steps = steps_in(counts).mul_(step)
                 steps.add_(repeated(as_tensor(starts), levels[-1], steps.shape[0]))
-                starts, counts = as_integers(steps), None
+                starts, counts = like(steps, offsets), None
         elif makes_views(item):
             starts = starts + _position_in(source, depth, runs, lengths, item)
         elif not (size or levels) and consumed(item) == 1:  # The items of a single run are rows in their turn.
             chosen = torch.arange(int(lengths[0]), device=source.values.device)[item]
-            size, names, starts = tuple(chosen.shape), [None] * chosen.ndim, starts + as_integers(chosen.flatten())
+            size, names, starts = tuple(chosen.shape), [None] * chosen.ndim, starts + like(chosen.flatten(), offsets)
         else:
             raise IndexError(
                 "across rows, a ragged level takes an int or a slice. For a position per row use narrow(), and to "
@@ -175,7 +175,7 @@ def cut(picked: Picked, items: tuple[Any, ...]) -> Cut:
         if number < len(items) - 1:
             depth += 1
             if not whole:
-                runs = starts if counts is None else as_integers(ranges(starts, counts))
+                runs = starts if counts is None else like(ranges(starts, counts), offsets)
     return Cut(source, size, levels, [*names, *level_names[depth + 1 :]], depth, starts, counts, whole)
 
 

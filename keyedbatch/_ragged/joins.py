@@ -13,7 +13,7 @@ from keyedbatch._ragged.operands import deepened, dense_rows, is_per_row
 from keyedbatch._ragged.parse import promote
 from keyedbatch._ragged.runs import interleave
 from keyedbatch._rules.dims import Dim
-from keyedbatch._rules.integers import pick
+from keyedbatch._rules.integers import alike, pick
 
 
 def cat(parts: Sequence[Flat | Tensor], dim: Dim) -> Flat:
@@ -106,12 +106,12 @@ def _cat(flats: list[Flat], dim: int) -> Flat:
         return first.with_values(torch.cat(values, dim - first.ndim + 1))
 
     # Each run of the result is one run of every operand in turn, and so are its items at every level below.
-    lengths = functools.reduce(operator.add, [flat.runs(depth)[1] for flat in flats])
+    lengths = functools.reduce(operator.add, alike([flat.runs(depth)[1] for flat in flats]))
     offsets, levels = [flat.runs(depth)[0] for flat in flats], []
     for below in range(depth + 1, len(first.levels)):
-        levels.append(interleave([flat.levels[below] for flat in flats], offsets))
+        levels.append(interleave([flat.levels[below] for flat in flats], alike(offsets)))
         offsets = [pick(flat.runs(below)[0], ends) for flat, ends in zip(flats, offsets)]
-    return with_runs(first, depth, lengths, (levels, interleave(_with_same_features(values), offsets)))
+    return with_runs(first, depth, lengths, (levels, interleave(_with_same_features(values), alike(offsets))))
 
 
 def _with_same_features(parts: list[Tensor]) -> list[Tensor]:

@@ -14,13 +14,13 @@ from keyedbatch._ragged.pad import Lengths, grow
 from keyedbatch._ragged.runs import is_block, put_values, spread_block
 from keyedbatch._rules.dims import as_int
 from keyedbatch._rules.dtypes import fill_value
-from keyedbatch._rules.integers import Flags, Integers, as_integers, as_tensor
+from keyedbatch._rules.integers import Flags, Integers, alike, as_tensor
 
 
 def layout_of(flat: Flat, *, side: Side, length: Lengths = None, multiple_of: Lengths = None) -> "Layout":
     """A level whose `length` is given gets a size that does not depend on the data."""
     check_side(side)
-    levels = [as_integers(level) for level in flat.levels]
+    levels = alike(flat.levels)
     widths = [-1] * len(levels) if length is None else _given_widths(length, len(levels))
     for depth, level in enumerate(levels):
         if widths[depth] < 0:

@@ -36,6 +36,12 @@ _METHODS = dict.fromkeys(_SAME_NAME.split())
 _ON_VALUES = ("clone", "masked_fill", "__and__", "__or__", "__xor__", "__rand__", "__ror__", "__rxor__")
 # Torch's other names for arguments, and ours.
 _ARGUMENTS = {"axis": "dim", "keepdims": "keepdim"}
+# What to use for some things that only tensors have.
+_INSTEAD = {
+    "max": "use amax() for the values, argmax() for their positions, or maximum() for two operands",
+    "min": "use amin() for the values, argmin() for their positions, or minimum() for two operands",
+    **dict.fromkeys(["shape", "size", "numel"], "its rows differ in size, so use batch_size, lengths and values.shape"),
+}
 
 
 # A dataclass of one field, so that trainers find the tensors in it.
@@ -135,7 +141,8 @@ class Ragged(Maths, Casts, IntegerCasts, Nestable, Shapes, Reductions, Folding):
 
         def __getattr__(self, name: str) -> Any:
             is_of_tensors = not name.startswith("_") and hasattr(Tensor, name)
-            raise AttributeError(f"a Ragged has no attribute {name!r}{f'; {_instead(name)}' if is_of_tensors else ''}")
+            hint = f"; {_INSTEAD.get(name, 'its values and its padded() form are tensors, which have')}"
+            raise AttributeError(f"a Ragged has no attribute {name!r}{hint if is_of_tensors else ''}")
 
     def _describe(self) -> str:
         flat = self._flat
@@ -199,16 +206,8 @@ class Ragged(Maths, Casts, IntegerCasts, Nestable, Shapes, Reductions, Folding):
         operands = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Ragged)]
         if name in _ON_VALUES or (name == "where" and len(args) + len(kwargs) > 1):
             return operands[0]._pointwise(func, args, kwargs)
-        raise TypeError(f"{name} does not take a Ragged; {_instead(name)}")
-
-
-def _instead(name: str) -> str:
-    """What to use for something that only tensors have."""
-    if name in ("max", "min"):
-        return f"use a{name}() for the values, arg{name}() for their positions, or {name}imum() for two operands"
-    if name in ("shape", "size", "numel"):
-        return "its rows differ in size, so use batch_size, lengths and values.shape"
-    return "run it on values and use with_values(), or on padded()"
+        remedy = _INSTEAD.get(name, "run it on values and use with_values()")
+        raise TypeError(f"{name} does not take a Ragged; {remedy}")
 
 
 def values_of(leaf: Tensor | Ragged) -> Tensor:

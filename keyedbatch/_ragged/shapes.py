@@ -93,10 +93,12 @@ class Shapes(Rows):
         """The index with `None` at `dim`. Among the levels or features, that is a copy."""
         return self._along(self._layout().dim(dim, added=1), None)  # type: ignore[no-any-return]
 
-    def squeeze(self, dim: Dim) -> Any:
-        """The index with 0 at `dim`, if that has size 1. For a feature, that is a copy. A level has no size."""
-        position = self._even_dim(dim, "squeeze")
-        return self._along(position, 0 if self._size_of(position) == 1 else slice(None))
+    def squeeze(self, dim: Dims | None = None) -> Any:
+        """The index with 0 at these dims, or at all but the levels, where they have size 1. For features, a copy."""
+        flat = self._layout()
+        even = [*range(flat.batch_dims), *range(flat.ndim, flat.rank)]
+        chosen = even if dim is None else [self._even_dim(position, "squeeze") for position in flat.dims(dim)]
+        return self[tuple([0 if n in chosen and self._size_of(n) == 1 else slice(None) for n in range(flat.rank)])]
 
     def unbind(self, dim: Dim = 0) -> tuple[Any, ...]:
         """Each index along a batch dimension or a feature.
@@ -114,7 +116,7 @@ class Shapes(Rows):
         return tuple([self._along(position, slice(start, stop)) for start, stop in itertools.pairwise(bounds)])
 
     def gather(self, dim: Dim, index: Storage) -> Self:
-        """`torch.gather` along a feature, for each value. `index` has our lengths, and as many features.
+        """`torch.gather` along a feature, for each value. `index` has our lengths, and as many feature dimensions.
 
         >>> scores = kb.Ragged([torch.tensor([[1, 2], [3, 4]]), torch.tensor([[5, 6]])])
         >>> scores.gather(-1, kb.Ragged([[1, 0], [1]]).unsqueeze(-1)).squeeze(-1).tolist()

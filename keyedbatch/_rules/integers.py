@@ -1,9 +1,11 @@
 """Lengths and positions, as arrays where Python can read them, and otherwise as tensors.
 
 They are few, so a step on them costs what its call does, which is several times less in NumPy than in torch. Code that
-takes `Integers` is written once, in the operators that both types have and in the functions here.
+takes `Integers` is written once, in the operators that both types have and in the functions here. One operand
+decides the type, and the others are made `like` it: a tensor of a subclass stays a tensor, even on the host.
 """
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,11 +30,19 @@ def as_tensor(numbers: Integers | Flags) -> Tensor:
     return numbers if isinstance(numbers, Tensor) else from_numpy(numbers)
 
 
-def like(numbers: Any, other: Integers | Flags) -> Any:
+def like(numbers: Any, other: Integers | Flags) -> Integers:
     """A list, an array or a tensor in the type of `other`, and on its device."""
     if isinstance(other, Tensor):
-        return torch.as_tensor(numbers, device=other.device)
-    return numbers.cpu().numpy() if isinstance(numbers, Tensor) else np.array(numbers)
+        return numbers.to(other.device) if isinstance(numbers, Tensor) else torch.tensor(numbers, device=other.device)
+    return numbers.cpu().numpy() if isinstance(numbers, Tensor) else np.asarray(numbers)
+
+
+def alike(operands: Sequence[Integers]) -> list[Integers]:
+    """Arrays if all can be, and otherwise tensors."""
+    converted = [as_integers(numbers) for numbers in operands]
+    if len(converted) > 1 and any([isinstance(numbers, Tensor) for numbers in converted]):
+        return [as_tensor(numbers) for numbers in operands]
+    return converted
 
 
 def library_of(numbers: Integers) -> Any:

@@ -43,9 +43,11 @@ def is_lost(container: object, *, statement: str | None = None) -> bool:
     return not any([value is container for value in frame.f_locals.values()])
 
 
-def lost_key(key: object) -> ValueError:
+def lost_key(key: object, *, is_nested: bool) -> ValueError:
+    """A nested container does not know the keys above it."""
+    path = f"(..., {key!r})" if is_nested else repr(key)
     return ValueError(
         f"key {key!r} is being set on a temporary container, so it would be lost; to write some rows of a leaf, "
-        f"assign to b[{key!r}][rows], or in a Buffer to buffer[rows] as {{{key!r}: values}}. To keep the new "
+        f"assign to b[{path}][rows], or in a Buffer to buffer[rows] as {{{path}: values}}. To keep the new "
         "container, give it a name first"
     )

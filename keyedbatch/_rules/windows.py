@@ -16,6 +16,8 @@ from keyedbatch._rules.integers import Flags, as_integers, as_tensor, at_least, 
 # Given a flat tensor of row numbers, the value of each at the key `within`: a tensor of rows, or a list of items.
 Reader: TypeAlias = Callable[[Tensor], Tensor | list[Any]]
 
+_FARTHEST = 2**62  # Adding a row number cannot overflow.
+
 
 def window_rows(
     anchors: Any, offsets: Any, length: int, *, within: Reader | None = None, device: torch.device | None = None
@@ -35,7 +37,7 @@ def window_rows(
     zero, shifts = steps.index(0), like(steps, centres)
     wanted = centres + shifts
     rows = at_most(at_least(wanted, 0), length - 1)
-    good = rows == wanted
+    good: Any = rows == wanted
     if within is not None:
         good = good & like(_like_anchor(within(as_tensor(rows.reshape(-1))), rows.shape, zero), good)
     # A bad row gets the shift 0. Shifts ascend, so the largest so far, going outwards, is that of the last good row.
@@ -55,6 +57,8 @@ def read_offsets(offsets: Any) -> list[int]:
         raise ValueError(f"offsets are a sequence of integers, such as range(8); found {offsets!r:.80}") from None
     if 0 not in steps or steps != sorted(set(steps)):
         raise ValueError(f"offsets must ascend and include 0, as range(-3, 1) does; found {steps!r:.80}")
+    if steps[0] < -_FARTHEST or steps[-1] > _FARTHEST:
+        raise ValueError(f"offsets lie within 2**62 of 0, found {steps!r:.80}")
     return steps
 
 
@@ -76,13 +80,13 @@ def read_anchors(anchors: Any, length: int) -> Tensor:
 
 def _like_anchor(values: Tensor | list[Any], shape: Sequence[int], zero: int) -> Flags:
     """Whether each of the windows' `values` equals the one in column `zero`, which is its anchor's."""
+    if values.dtype is torch.bool if isinstance(values, Tensor) else {type(item) for item in values} == {bool}:
+        raise ValueError(
+            "within= names a value that differs from episode to episode, but this holds bools, as a flag does that the "
+            "next episode repeats; store a number for each episode, such as done.cumsum(0) - done.long()"
+        )
     if not isinstance(values, Tensor):
         return _like_anchor_item(values, shape, zero)
-    if values.dtype is torch.bool:
-        raise ValueError(
-            "within= names a value that differs from episode to episode, but this is a flag, which the next episode "
-            "repeats; store a number for each episode, such as done.cumsum(0) - done.long()"
-        )
     if values.dtype is torch.long and values.ndim == 1:
         numbers: Any = as_integers(values).reshape(shape)
         return numbers == numbers[..., zero : zero + 1]  # type: ignore[no-any-return]

@@ -134,7 +134,8 @@ def test_a_vector_for_each_row_of_a_ragged():
 
 
 @pytest.mark.parametrize(
-    ("name", "hint"), [("shape", "batch_size, lengths"), ("max", r"amax\(\)"), ("std", "with_values"), ("nope", "'$")]
+    ("name", "hint"),
+    [("shape", "batch_size, lengths"), ("max", r"amax\(\)"), ("std", "its values"), ("nope", "'$")],
 )
 def test_what_only_a_tensor_has(name, hint):
     with pytest.raises(AttributeError, match=f"no attribute '{name}.*{hint}"):
@@ -205,3 +206,27 @@ def test_a_rebuild_keeps_a_batch_size_without_rows(size):
     for column in b["id"], list(b["id"]):  # DDP's mover passes a plain list.
         rebuilt = type(b)({"x": b["x"], "id": column})
         assert rebuilt.batch_size == size and isinstance(rebuilt["id"], Column)
+
+
+@pytest.mark.parametrize("options", [{"length": 4}, {"length": {"a": 4}}, {"length": {"a": 4}, "pad": {"b": 0}}])
+def test_a_length_needs_a_padded_key(options):
+    samples = [{"a": [1, 2], "b": [3]}]
+    with pytest.raises(ValueError, match="add the key to pad="):
+        kb.collate(samples, **options)
+    assert kb.collate(samples, **options | {"pad": {"a": 0, "b": 0}})["a"].shape == (1, 4)
+
+
+def test_a_nested_key_of_a_temporary_is_named_by_a_path():
+    b = BatchedDict(n={"y": [1, 2]})
+    with pytest.raises(ValueError, match=r"b\[\(\.\.\., 'y'\)\]\[rows\]"):
+        b[[0]]["n"]["y"] += 1
+    b["n", "y"][[0]] += 1
+    assert b["n", "y"].tolist() == [2, 2]
+
+
+def test_windows_refuses_a_column_of_flags_and_offsets_that_would_overflow():
+    b = BatchedDict(done=Column([True, False, True]))
+    with pytest.raises(ValueError, match="holds bools"):
+        b.windows([0], [0, 2], within="done")
+    with pytest.raises(ValueError, match=r"within 2\*\*62"):
+        b.windows([1], [0, 2**63])

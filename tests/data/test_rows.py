@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from torch.utils.data import BatchSampler, DataLoader, Dataset, Subset, random_split
+from torch.utils.data import BatchSampler, DataLoader, Dataset, Subset, default_collate, random_split
 
 import keyedbatch as kb
 from keyedbatch import BatchedDict, Ragged
@@ -235,3 +235,25 @@ def test_padding_fetched_rows_reads_them_once(monkeypatch):
     monkeypatch.setattr(kb.Buffer, "__getitem__", lambda self, index: reads.append(index) or read(self, index))
     (batch,) = DataLoader(buffer, 4, collate_fn=lambda rows: kb.collate(rows, pad=True, masks={"ids": "mask"}))
     assert len(reads) == 1 and batch["mask"].sum(1).tolist() == [3, 0, 1, 0]
+
+
+@pytest.mark.parametrize("edited", [[0], [1], [0, 1]])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("join", [kb.collate, default_collate])
+def test_what_a_collate_fn_does_in_place_to_the_rows_of_a_buffer_lasts(edited, mode, join):
+    buffer = kb.Buffer(dtypes={"notes": object})
+    buffer.extend({"x": [1.0, 2.0], "r": Ragged([[1], [2, 3]]), "notes": [["a"], ["b"]], "unit": kb.Constant("m")})
+
+    def collate(rows):
+        for row in [rows[place] for place in edited]:
+            row["x"] += 10
+            row["r"] *= 0
+            row["notes"].append("seen")
+        return join(rows)
+
+    with mode():
+        (batch,) = DataLoader(buffer, 2, collate_fn=collate)
+    expected = buffer[:].exclude("unit").tolist()
+    for row in [expected[place] for place in edited]:
+        row.update(x=row["x"] + 10, r=[0] * len(row["r"]), notes=[*row["notes"], "seen"])
+    assert batch.exclude("unit").tolist() == expected and buffer[:]["x"].tolist() == [1, 2]

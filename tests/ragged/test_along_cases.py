@@ -432,3 +432,44 @@ def test_share_memory_allows_writes_that_keep_lengths():
 def test_errors(call, error, match):
     with pytest.raises(error, match=match):
         call()
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "r[:, first:]",
+        "r[rows, :2]",
+        "r[rows, 0]",
+        "r[rows, ::2]",
+        "r.narrow(1, first, first)",
+        "r.narrow(-1, 0, 1)",
+        "torch.cat([r, plain], 1)",
+        "torch.cat([plain, r], -1)",
+        "r.padded()",
+        "r.positions()",
+        "r[rows]",
+        "BatchedDict(r=r, n=first * 2).windows(rows, [-1, 0, 1], within='n')[0]['r']",
+    ],
+)
+@pytest.mark.parametrize("nested", [[[1, 2, 3], [4, 5]], [[[1], [2, 3]], [[4, 5], [6]]]])
+@pytest.mark.parametrize("marked", ["first level", "last level", "operands"])
+def test_lengths_and_operands_of_a_tensor_subclass(expression, nested, marked):
+    plain, operands = Ragged(nested), {"first": torch.tensor([1, 0]), "rows": torch.tensor([1, 0])}
+    expected = eval(expression, globals(), {"r": plain, "plain": plain, **operands})
+    levels = list(plain.lengths)
+    if marked == "operands":
+        operands = {name: tensor.as_subclass(Marked) for name, tensor in operands.items()}
+    else:
+        depth = 0 if marked == "first level" else -1
+        levels[depth] = levels[depth].as_subclass(Marked)
+    r = Ragged.from_lengths(plain.values, *levels)
+    assert eval(expression, globals(), {"r": r, "plain": plain, **operands}).tolist() == expected.tolist()
+
+
+def test_squeeze_takes_all_or_several_dims():
+    r = Ragged([torch.ones(1, 1, 2, 1), torch.ones(1, 1, 2, 1)])
+    assert r.squeeze() == r.squeeze((2, -1)) == Ragged([torch.ones(1, 2), torch.ones(1, 2)])
