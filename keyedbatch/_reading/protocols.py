@@ -29,11 +29,12 @@ from keyedbatch._reading.runs import Nestable
 from keyedbatch._rules.dtypes import NUMBERS
 
 SEQUENCES = (list, tuple, range)
-_NATIVE = (Tensor, np.ndarray, *SEQUENCES, Nestable, *WHOLES, *NUMBERS, np.generic)
+_NATIVE = (np.ndarray, *SEQUENCES, Nestable, *WHOLES, *NUMBERS, np.generic)
 
 
 def unwrap(value: Any) -> Any:
-    if isinstance(value, _NATIVE) or is_record(value):
+    # Tensors are tested alone, since Dynamo in torch 2.14 refuses to test one against some of the others.
+    if isinstance(value, Tensor) or isinstance(value, _NATIVE) or is_record(value):  # noqa: SIM101
         return value
     if is_non_tensor(value):
         return non_tensor_leaf(value)

@@ -68,7 +68,7 @@ def non_tensor_leaf(stored: Any) -> Any:
 
 def describes_tensor(record: Any) -> bool:
     """Whether a dataclass is a shape and a dtype. accelerate rebuilds a batch around these, as placeholders."""
-    # In torch 2.11 and 2.14, Dynamo cannot ask a subclass of dict or tuple whether it is a dataclass.
+    # In torch 2.11, Dynamo cannot ask a subclass of dict or tuple whether it is a dataclass.
     if isinstance(record, (dict, tuple)) or not dataclasses.is_dataclass(record):
         return False
     parts = [getattr(record, field.name) for field in dataclasses.fields(record)]
@@ -155,10 +155,17 @@ def _batch_fields(record: Any) -> dict[Any, Any]:
         return fields
     for key, stored in record.items():
         if isinstance(stored, library.UnbatchedTensor):
-            fields[key] = Constant(stored.as_subclass(Tensor))
+            fields[key] = Constant(_payload(stored))
         elif library.is_non_tensor(stored):
             fields[key] = non_tensor_leaf(stored)
     return fields
+
+
+def _payload(unbatched: Any) -> Tensor:
+    """The plain tensor of an `UnbatchedTensor`, which wraps one or is one, depending on the version of torch."""
+    if hasattr(unbatched, "__tensor_flatten__"):
+        return getattr(unbatched, unbatched.__tensor_flatten__()[0][0])  # type: ignore[no-any-return]
+    return unbatched.as_subclass(Tensor)  # type: ignore[no-any-return]
 
 
 def is_labelled_row(sample: Any) -> bool:
