@@ -15,7 +15,7 @@ from torch import Tensor, from_numpy
 
 from keyedbatch._buffer.layout import Spec
 from keyedbatch._packing.buffers import Bytes
-from keyedbatch._ragged.levels import host_ranges
+from keyedbatch._ragged.levels import host_offsets, host_ranges
 from keyedbatch._rules.dims import Shape
 from keyedbatch._transfer import beside
 
@@ -102,7 +102,6 @@ class HostArray(Array):
             super().__init__(spec, from_numpy(data))
         self.data, self.memory = data, data.reshape(-1).data
         self._entry = np.dtype([(field.name, numpy_dtype(field.dtype), field.shape) for field in spec.fields])
-        self._value = self._entry[0]
         self._stood_in = {field.name: field.dtype for field in spec.fields if not has_numpy_dtype(field.dtype)}
         self._step = max(GATHER_BYTES // self.width, 1)
 
@@ -136,17 +135,15 @@ class HostArray(Array):
 
     def take_runs(self, starts: Numbers, counts: Numbers) -> Tensor:
         entries = self.run_entries(starts, counts)[0]
-        values = from_numpy(ndarray(len(entries), self._value, entries))
+        values = from_numpy(ndarray(len(entries), self._entry[0], entries))
         return values.view(self.spec.fields[0].dtype) if self._stood_in else values
 
     def run_entries(self, starts: Numbers, counts: Numbers) -> tuple[Bytes, Numbers]:
         """The entries of these runs, end to end, and where each run starts among them."""
-        places, ends = starts % (self.size or 1), np.add.accumulate(counts)
-        firsts, total = ends - counts, ends.item(-1) if len(ends) else 0
+        places, offsets = starts % max(self.size, 1), host_offsets(counts)
+        firsts, total = offsets[:-1], offsets.item(-1)
         if total <= LONG_RUN * len(counts):
-            picks = (places - firsts).repeat(counts)
-            picks += np.arange(total)
-            return self.data.take(picks, 0, None, "wrap"), firsts
+            return self.data.take(host_ranges(places, counts), 0, None, "wrap"), firsts
         memory, size, bounds = self.memory, len(self.memory), places * self.width
         runs = [
             memory[start:stop] if stop <= size else b"".join([memory[start:], memory[: stop - size]])

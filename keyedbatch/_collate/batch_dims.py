@@ -12,6 +12,7 @@ from keyedbatch._core.fitting import regroup
 from keyedbatch._core.node import Node, holder, leaves_of
 from keyedbatch._core.values import size_of_rank
 from keyedbatch._ragged.flat import Flat
+from keyedbatch._ragged.levels import longest
 from keyedbatch._ragged.masks import Side, length_mask
 from keyedbatch._ragged.parse import flatten
 from keyedbatch._ragged.ragged import Ragged
@@ -97,7 +98,7 @@ def _size(node: Node, leaves: dict[Path, Any], ndim: int) -> Shape:
 def _longest(leaf: list[Any] | Ragged, ndim: int) -> list[int]:
     if isinstance(leaf, Ragged):
         levels = leaf._flat.lowered(0).levels[:ndim]
-        return [int(level.max()) if level.numel() else 0 for level in levels]
+        return [longest(level) for level in levels]
     shape: list[int] = []
     rows: list[Any] = [leaf]
     while rows and len(shape) < ndim:

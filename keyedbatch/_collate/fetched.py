@@ -16,18 +16,18 @@ def padded_whole(batch: BatchedDict, options: Options) -> BatchedDict | None:
     """What collating the rows of `batch` gives, if the options only pad or keep its `Ragged` leaves. Otherwise None."""
     if any([node._ndim != 1 or node._names is not None for node in nodes_of(batch)]):
         return None
-    rules, masks = {}, {}
+    rules, pads, masks = {}, {}, {}
     for path, leaf in leaves_of(batch):
         rule, mask = options.rule(path), mask_path(options.masks, path)
         if isinstance(leaf, Ragged) and leaf.ndim == 2 and rule.pad is not None and rule.ragged_dims == 1:
-            rules[path] = rule
+            rules[path], pads[path] = rule, rule.pad
             if mask is not None:
                 masks[path] = mask
         elif mask is not None or not _stays(leaf, rule):
             return None
     options.check_used()
     return batch.padded(
-        {path: rule.pad for path, rule in rules.items() if rule.pad is not None},
+        pads,
         masks=masks,
         side={path: rule.side for path, rule in rules.items()},
         length={path: rule.length for path, rule in rules.items()},

@@ -12,8 +12,6 @@ from keyedbatch._rules.keys import Key, Path, as_path
 
 # An option without entries notes no uses, so all calls can share it.
 _UNSET: ByKey[Any] = ByKey({}, None)
-_RIGHT: ByKey[Side] = ByKey({}, "right")
-_ONE: ByKey[int] = ByKey({}, 1)
 
 _PAD_USAGE = "pad= is True, or maps keys to padding values, as in {'ids': 1} or {...: 1}"
 
@@ -68,10 +66,10 @@ class Options:
         self.masks = _mapping(masks, "masks= maps padded keys to new keys, as in {'ids': 'mask'}")
         self.dtypes = _mapping(dtypes, "dtypes= maps keys to dtypes, as in {'time': torch.float64} or {...: dtype}")
         self.defaults = _mapping(defaults, "defaults= maps keys to values, as in {'weight': 1.0}")
-        self.side: ByKey[Side] = _RIGHT if side == "right" else ByKey(side, "right")
-        self.length: ByKey[Lengths] = _UNSET if length is None else ByKey(length, None)
-        self.multiple_of: ByKey[Lengths] = _UNSET if multiple_of is None else ByKey(multiple_of, None)
-        self.ragged_dims = _ONE if ragged_dims == 1 else ByKey(ragged_dims, 1)
+        self.side: ByKey[Side] = ByKey(side, "right")
+        self.length: ByKey[Lengths] = ByKey(length, None)
+        self.multiple_of: ByKey[Lengths] = ByKey(multiple_of, None)
+        self.ragged_dims = ByKey(ragged_dims, 1)
         for choice in (self.side.default, *self.side.entries.values()):
             check_side(choice)
         if length is not None:

@@ -47,9 +47,6 @@ def _locate(column: list[Any], size: Shape, rows: Tensor) -> tuple[list[Any], li
 def _items(column: list[Any], size: Shape, rows: Tensor) -> list[Any]:
     if not size:
         return [column] * rows.numel()
-    if len(size) == 1:
-        check_row(column, size[0], size)
-        return [column[place] for place in rows.flatten().tolist()]
     return [line[place] for line, place in zip(*_locate(column, size, rows))]
 
 

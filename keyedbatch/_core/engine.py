@@ -149,7 +149,7 @@ def map_rows(
     if views and mover is not None:
         _attach_links(result)
     if node._links is not None and views:
-        carry_links(node, result, convert=_mover(node.batch_size, fn))
+        carry_links(node, result, convert=_viewer(node.batch_size, fn))
     return result
 
 
@@ -183,7 +183,7 @@ class Mover:
         return column_rows.take(value, size, self.rows)
 
 
-def _mover(size: Shape, fn: TensorFn) -> Callable[[Any], Any]:
+def _viewer(size: Shape, fn: TensorFn) -> Callable[[Any], Any]:
     """The view that `fn` makes, of any kind of leaf."""
 
     def move(value: Any) -> Any:
@@ -231,11 +231,11 @@ def fan_rows(
     else:
         rows = zip(fn(stand_in(node._size)), *pieces)
         parts = [make(node, zip(keys, row), ndim=ndim, size=t.shape, names=names, depth=depth) for t, *row in rows]
-    for part in parts if size is not None and ndim == 0 else ():
+    for part in parts if size is not None else ():
         _attach_links(part)
     if node._links is not None:
         for number, part in enumerate(parts):
-            carry_links(node, part, convert=_mover(node.batch_size, lambda t, number=number: fn(t)[number]))  # type: ignore[misc]
+            carry_links(node, part, convert=_viewer(node.batch_size, lambda t, number=number: fn(t)[number]))  # type: ignore[misc]
     return parts
 
 

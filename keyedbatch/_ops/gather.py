@@ -85,9 +85,10 @@ class Gather(Index):
         for node in nodes:
             check_keys_can_change(node)
         sizes = [None if node._size is None else fn(stand_in(node._size, index.device)).shape for node in nodes]
+        movers = [Mover(node.batch_size, fn) for node in nodes]
         others = [
-            {k: Mover(node.batch_size, fn).move(v) for k, v in dict.items(node) if not isinstance(v, (Tensor, Node))}
-            for node in nodes
+            {k: mover.move(v) for k, v in dict.items(node) if not isinstance(v, (Tensor, Node))}
+            for node, mover in zip(nodes, movers)
         ]
         for node, size, entries in zip(nodes, sizes, others):
             for key in list(dict.keys(node)):

@@ -12,14 +12,14 @@ from typing_extensions import Self
 from keyedbatch._columns import rows as column_rows
 from keyedbatch._columns.nesting import items_of
 from keyedbatch._core.engine import map_rows
-from keyedbatch._core.node import SHAPED, Node, find, first_device, holder
+from keyedbatch._core.node import SHAPED, Node, first_device, holder, leaves_of
 from keyedbatch._core.pairs import describe, zip_rows
-from keyedbatch._core.structure import copy_nodes
+from keyedbatch._core.structure import copy_nodes, put
 from keyedbatch._core.take import Copies, row_taker
 from keyedbatch._ops.cast import Cast
 from keyedbatch._ops.index import Index
 from keyedbatch._private import is_readable, require
-from keyedbatch._ragged.layout import Layout, layout_of
+from keyedbatch._ragged.layout import Layout, check_length, layout_of
 from keyedbatch._ragged.levels import longest
 from keyedbatch._ragged.masks import MAX_ELEMENTS, Side
 from keyedbatch._ragged.pad import Lengths
@@ -30,7 +30,7 @@ from keyedbatch._rules.dims import as_int
 from keyedbatch._rules.errors import locate
 from keyedbatch._rules.indices import as_lengths, row_numbers
 from keyedbatch._rules.integers import as_integers
-from keyedbatch._rules.keys import Key, Path, as_path
+from keyedbatch._rules.keys import Key, as_path
 from keyedbatch._rules.windows import Reader, read_anchors, read_offsets, window_rows
 from keyedbatch._transfer import beside, move_all
 
@@ -71,7 +71,7 @@ class Padding(Index, Cast):
         multiples: ByKey[Lengths] = ByKey(multiple_of, None)
         mask_keys: ByKey[Any] = ByKey(masks or {}, None)
         result, made = copy_nodes(self), []
-        for node, path, leaf in _raggeds_in(result):
+        for path, leaf in [item for item in leaves_of(self) if isinstance(item[1], Ragged)]:
             value, mask_at, flat = values.get(path), mask_path(mask_keys, path), leaf._flat
             try:
                 if value is None:
@@ -81,19 +81,16 @@ class Padding(Index, Cast):
                 layout = layout_of(
                     flat, side=sides.get(path), length=lengths.get(path), multiple_of=multiples.get(path)
                 )
-                dict.__setitem__(node, path[-1], layout.scatter(flat.values, value, max_elements=max_elements))
+                put(holder(result, path), path[-1], layout.scatter(flat.values, value, max_elements=max_elements))
             except Exception as error:
                 raise locate(error, *path) from error.__cause__
             if mask_at is not None:
-                made.append((node, path, mask_at, layout.mask()))
+                made.append((mask_at, layout.mask()))
         check_used([values, sides, lengths, multiples, mask_keys], "the Ragged leaves that are padded")
-        for node, source, path, mask in made:
-            if find(result, path) is not None:
+        for path, mask in made:
+            if path in result:
                 raise locate(ValueError("this key is taken; choose another for the mask"), *path)
-            if path[:-1] == source[:-1]:  # Beside its leaf, it is known to fit.
-                dict.__setitem__(node, path[-1], mask)
-            else:
-                result._set(path, mask)
+            result._set(path if len(path) > 1 else path[0], mask)
         return result
 
     def pad_runs(self, lengths: Sequence[int] | Tensor, *, length: int | None = None) -> tuple[Self, Tensor]:
@@ -162,17 +159,6 @@ class Padding(Index, Cast):
         return steps_taken, mask.movedim(-1, centres.ndim)
 
 
-def _raggeds_in(node: Node, path: Path = ()) -> list[tuple[Node, Path, Ragged]]:
-    """Each `Ragged` leaf, with the container that holds it."""
-    found = []
-    for key, value in dict.items(node):
-        if isinstance(value, Ragged):
-            found.append((node, (*path, key), value))
-        elif isinstance(value, Node):
-            found += _raggeds_in(value, (*path, key))
-    return found
-
-
 def _run_lengths(lengths: Any, rows: int) -> Tensor:
     try:
         counts = as_lengths(lengths)
@@ -187,9 +173,8 @@ def _run_lengths(lengths: Any, rows: int) -> Tensor:
 
 
 def _width(counts: Tensor, length: int) -> int:
+    check_length(length)
     width = as_int(length)
-    if width < 0:
-        raise ValueError(f"length= must not be negative, found {length}; leave it out to pad to the longest")
     require((counts <= width).all(), "length= is below the longest run; cut the long ones into several")
     return width
 

@@ -10,17 +10,14 @@ from keyedbatch._ragged.flat import Flat, named, shaped
 from keyedbatch._ragged.runs import repeated, take_values
 from keyedbatch._rules.dims import as_int, fits
 from keyedbatch._rules.indices import as_index_tensor
-from keyedbatch._rules.integers import Integers, as_tensor, at_least, at_most, like
+from keyedbatch._rules.integers import FAR, Integers, as_tensor, at_least, at_most, like
 from keyedbatch._transfer import beside
-
-# Beyond any length, and far enough from the ends of int64 that adding a length cannot overflow.
-_FAR = 2**62
 
 
 def as_position(number: Any) -> int:
     """An int that torch can compute with. Python's own may have any size, as `sys.maxsize` for "all" does."""
     position = as_int(number)
-    return position if torch.compiler.is_compiling() else max(-_FAR, min(position, _FAR))
+    return position if torch.compiler.is_compiling() else max(-FAR, min(position, FAR))
 
 
 def _per_run(flat: Flat, depth: int, number: Any, lengths: Integers) -> int | Integers:

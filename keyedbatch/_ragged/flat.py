@@ -211,7 +211,7 @@ class Flat:
         """A copy of the rows at these flat positions, arranged in the shape of `rows`. See `copy_items` for `whole`."""
         starts, lengths = self._ranges_of(rows)
         levels, values = self.copy_items(0, starts, lengths, whole=whole)
-        return Flat(values, [shaped(as_tensor(lengths), rows.shape), *levels], self.names and self.names_for(rows.ndim))
+        return Flat(values, [shaped(as_tensor(lengths), rows.shape), *levels], self.names_for(rows.ndim))
 
     def narrow(self, start: int, stop: int, shape: Shape) -> "Flat":
         """A view of some consecutive rows, arranged in `shape`."""
@@ -225,7 +225,7 @@ class Flat:
                 start, stop = int(offsets[start]), int(offsets[stop])
         if levels[0].shape != shape:
             levels[0] = levels[0].reshape(shape)
-        return Flat(self.values[start:stop], levels, self.names and self.names_for(len(shape)))
+        return Flat(self.values[start:stop], levels, self.names_for(len(shape)))
 
     def blank(self, size: Shape) -> "Flat":
         """Empty rows like ours, in another batch size."""

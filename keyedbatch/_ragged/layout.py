@@ -21,7 +21,10 @@ def layout_of(flat: Flat, *, side: Side, length: Lengths = None, multiple_of: Le
     """A level whose `length` is given gets a size that does not depend on the data."""
     check_side(side)
     levels = alike(flat.levels)
-    widths = [-1] * len(levels) if length is None else _given_widths(length, len(levels))
+    widths = [-1] * len(levels)
+    if length is not None:
+        check_length(length)
+        widths = grow(widths, len(levels), 0, length, None)
     for depth, level in enumerate(levels):
         if widths[depth] < 0:
             widths[depth] = longest(level) if level.ndim or len(levels) > 1 else flat.values.shape[0]
@@ -31,12 +34,10 @@ def layout_of(flat: Flat, *, side: Side, length: Lengths = None, multiple_of: Le
     return Layout(levels, side, widths if multiple_of is None else grow(widths, len(levels), 0, None, multiple_of))
 
 
-def _given_widths(length: Lengths, count: int) -> list[int]:
-    """A width for each level, which is -1 where `length` gives none."""
+def check_length(length: Lengths) -> None:
     for given in length if isinstance(length, Sequence) else [length]:
         if given is not None and as_int(given) < 0:
             raise ValueError(f"length= must not be negative, found {length}; leave it out to pad to the longest")
-    return grow([-1] * count, count, 0, length, None)
 
 
 class Layout:

@@ -8,7 +8,7 @@ that their old one is outdated, read their rows again.
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,8 +22,6 @@ from keyedbatch._rules.indices import cached_numbers, row_numbers
 from keyedbatch._rules.writable import check_writable
 from keyedbatch._sharing import OTHER_PROCESSES, SHARED_OUTSIDE_COMPILED_CODE, Edit, Link, locked, refresh_links
 from keyedbatch._transfer import beside, move_all
-
-Span: TypeAlias = tuple[int, int]
 
 _ONE_ROW = (
     "this is one row of a Ragged, so a write through it must keep its lengths; assign the whole row, as in "
@@ -146,7 +144,7 @@ class Place:
             # Number the runs of the level that becomes the first, and take those that lie in our rows.
             levels = self.store.flat.levels[self.depth :]
             numbers = cached_numbers(None, levels[extra].shape, None)
-            inner = self._rows_of(Flat(numbers, [level.cpu() for level in levels[:extra]]), self.span()).values
+            inner = self._rows_of(Flat(numbers, [level.cpu() for level in levels[:extra]])).values
             options |= {"positions": inner.view(size), "depth": self.depth + extra, "strided": self.span() is not None}
         return Place(self.store, **options)
 
@@ -159,29 +157,22 @@ class Place:
                 self.store.inner_places.add(self)
                 self.store.deepest = max(self.store.deepest, self.depth)
 
-    def span(self) -> Span | None:
+    def span(self) -> tuple[int, int] | None:
         """Where the rows start and stop, if they are consecutive, so that their values can be viewed."""
         positions = self.positions
-        count = positions.numel() if self.views and is_eager() else 0
-        if not count:
+        if not (self.views and is_eager() and positions.numel()):
             return None
         if self.strided and positions.is_contiguous():
-            start = int(positions.storage_offset())
-            return start, start + count
-        return (int(positions), int(positions) + 1) if count == 1 else None
+            return int(positions.storage_offset()), int(positions.storage_offset()) + positions.numel()
+        return (int(positions), int(positions) + 1) if positions.numel() == 1 else None
 
-    def _rows_of(self, runs: Flat, span: Span | None) -> Flat:
+    def _rows_of(self, runs: Flat) -> Flat:
+        span = self.span()
         return runs.take(self.positions) if span is None else runs.narrow(*span, self.positions.shape)
 
     def read(self, whole: Flat) -> Flat:
         """Our rows of `whole`, which the store holds or held."""
-        return self.read_span(whole, self.span())
-
-    def read_span(self, whole: Flat, span: Span | None) -> Flat:
-        """`read`, for a caller that has our `span`."""
-        rows = self._rows_of(whole.below(self.depth), span).lowered(self.batch_dims)
-        if rows.names is self.names and not self.detached:
-            return rows
+        rows = self._rows_of(whole.below(self.depth)).lowered(self.batch_dims)
         return Flat(rows.values.detach() if self.detached else rows.values, rows.levels, self.names)
 
     def is_same(self, other: "Place") -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from keyedbatch._private import in_forward_ad, is_readable
 from keyedbatch._ragged.levels import longest, ranges, repeat_interleave
-from keyedbatch._rules.dtypes import STAND_INS, signed, take_any_dtype
+from keyedbatch._rules.dtypes import signed, take_any_dtype
 from keyedbatch._rules.integers import Array, Integers, as_integers
 
 # Moving a run whole costs about as much as indexing this many values.
@@ -101,13 +101,13 @@ def steps_in(counts: Integers, total: int | None = None) -> Tensor:
     counts = as_integers(counts)
     if isinstance(counts, Tensor) or not _are_long(counts, total):
         return ranges(0, counts, total)
-    steps = np.arange(longest(counts)).data
-    return torch.frombuffer(bytearray().join([steps[:count] for count in counts.tolist()]), dtype=torch.int64)
+    steps = np.arange(longest(counts))
+    memory = steps.data
+    return _end_to_end([memory[:count] for count in counts.tolist()], torch.from_numpy(steps))
 
 
 def take_values(values: Tensor, picks: Tensor) -> Tensor:
-    taken = signed(values).index_select(0, picks)
-    return taken.view(values.dtype) if values.dtype in STAND_INS else taken
+    return take_any_dtype(lambda t: t.index_select(0, picks), values)
 
 
 def interleave(parts: Sequence[Tensor], offsets: Sequence[Any]) -> Tensor:

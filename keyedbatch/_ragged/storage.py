@@ -40,16 +40,15 @@ class View:
         self._read()
 
     def _read(self) -> None:
-        whole, span = self.place.store.flat, self.place.span()
-        is_copy = span is None
+        whole, is_copy = self.place.store.flat, self.place.span() is None
         counted = is_copy and is_eager()
         # The version comes first, so that a write by another thread during the read makes the result stale.
         self.source_version = version_of(whole.values) if counted else None
         if counted and torch.is_inference_mode_enabled():  # A copy made in that mode would have no counter.
             with torch.inference_mode(False), torch.no_grad():
-                flat = self.place.read_span(whole, span)
+                flat = self.place.read(whole)
         else:
-            flat = self.place.read_span(whole, span)
+            flat = self.place.read(whole)
         self.own_version = version_of(flat.values) if counted else None
         self.flat, self.is_copy, self.read_from = flat, is_copy, whole
 

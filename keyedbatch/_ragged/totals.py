@@ -104,7 +104,7 @@ def reduce_runs(values: Tensor, counts: Tensor, how: Reduction) -> Tensor:
         floats = values.double() if _has_doubles(values) else as_inexact(values)
         return reduce_runs(floats, counts, how).to(torch.get_default_dtype())
     result = _fold(_accumulator(values), counts, how)
-    return result.to(values.dtype) if result.dtype is not values.dtype and is_inexact(values.dtype) else result
+    return result.to(values.dtype) if is_inexact(values.dtype) else result
 
 
 def softmax_runs(values: Tensor, counts: Tensor, *, log: bool) -> Tensor:

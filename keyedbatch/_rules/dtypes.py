@@ -24,13 +24,6 @@ STAND_INS = {
         *(value for name, value in vars(torch).items() if name.startswith("float8_")),
     )
 }
-_RANGES = {
-    torch.bool: (0, 1),
-    **{
-        dtype: (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-        for dtype in (torch.uint8, *_UNSIGNED, torch.int8, torch.int16, torch.int32, torch.int64)
-    },
-}
 
 
 def signed(tensor: Tensor) -> Tensor:
@@ -115,7 +108,7 @@ def fill_value(value: Any, dtype: torch.dtype) -> Any:
         fits = not torch.finfo(dtype).max < abs(value) < float("inf")
         value = float(value) if fits and type(value) is int and abs(value) >= 2**63 else value
     else:
-        low, high = _RANGES[dtype]
+        low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         fits = low <= value <= high and value % 1 == 0
         value = int(value) if fits and isinstance(value, float) else value
     if not fits:

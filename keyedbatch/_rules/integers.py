@@ -20,6 +20,9 @@ Array: TypeAlias = NDArray[np.int64]
 Integers: TypeAlias = Tensor | Array
 Flags: TypeAlias = Tensor | NDArray[np.bool_]
 
+# Beyond any length, and far enough from the ends of int64 that adding a length cannot overflow.
+FAR = 2**62
+
 
 def as_integers(numbers: Integers) -> Integers:
     """An array on the same memory, if Python can read that."""

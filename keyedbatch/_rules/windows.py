@@ -11,12 +11,20 @@ from keyedbatch._private import require
 from keyedbatch._rules.dims import as_int
 from keyedbatch._rules.dtypes import is_inexact
 from keyedbatch._rules.indices import as_index_tensor, in_range
-from keyedbatch._rules.integers import Flags, as_integers, as_tensor, at_least, at_most, library_of, like, running_max
+from keyedbatch._rules.integers import (
+    FAR,
+    Flags,
+    as_integers,
+    as_tensor,
+    at_least,
+    at_most,
+    library_of,
+    like,
+    running_max,
+)
 
 # Given a flat tensor of row numbers, the value of each at the key `within`: a tensor of rows, or a list of items.
 Reader: TypeAlias = Callable[[Tensor], Tensor | list[Any]]
-
-_FARTHEST = 2**62  # Adding a row number cannot overflow.
 
 
 def window_rows(
@@ -57,7 +65,7 @@ def read_offsets(offsets: Any) -> list[int]:
         raise ValueError(f"offsets are a sequence of integers, such as range(8); found {offsets!r:.80}") from None
     if 0 not in steps or steps != sorted(set(steps)):
         raise ValueError(f"offsets must ascend and include 0, as range(-3, 1) does; found {steps!r:.80}")
-    if steps[0] < -_FARTHEST or steps[-1] > _FARTHEST:
+    if steps[0] < -FAR or steps[-1] > FAR:
         raise ValueError(f"offsets lie within 2**62 of 0, found {steps!r:.80}")
     return steps
 
